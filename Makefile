@@ -1,0 +1,57 @@
+PYTHON ?= python3
+BIN := .venv/bin
+SOURCES := $(sort $(shell find core sources exporters tuner controller dashboards engine lab cli \
+	-name '*.py' -o -name '*.html'))
+# The editable install links file by file, so it is redone whenever the list of files changes.
+INSTALLED := .venv/installed-$(firstword $(shell echo $(SOURCES) | cksum))
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: install demo test lint test-real test-install rig retune lock
+
+install: $(INSTALLED)
+
+.venv/locked: requirements.lock
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet $$(grep '^uv==' requirements.lock)
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode -r requirements.lock
+	touch $@
+
+$(INSTALLED): .venv/locked pyproject.toml
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --reinstall --editable . \
+		--config-setting editable_mode=strict
+	rm -f .venv/installed-*
+	touch $@
+
+demo: install
+	$(BIN)/phasetune demo
+
+test: install
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+.venv-vllm/ready: tests/real/install tests/real/requirements.lock tests/real/make_model.py | .venv/locked
+	PYTHON=$(PYTHON) tests/real/install
+	touch $@
+
+.tools/prometheus:
+	tests/real/install-prometheus
+
+rig: install .venv-vllm/ready
+
+test-real: rig .tools/prometheus
+	$(BIN)/pytest tests/real
+
+test-install: install
+	$(BIN)/pytest tests/install
+
+retune: rig
+	$(BIN)/python -m benchmarks.retune $(if $(TRACE),--trace $(TRACE)) $(CASES)
+
+lock:
+	$(BIN)/uv pip compile --quiet --no-header --no-annotate --universal --python-version 3.11 --extra dev \
+		pyproject.toml -o requirements.lock

@@ -1,0 +1,1 @@
+"""Decisions, as pure functions of the SLO, observations, saved state and the time."""

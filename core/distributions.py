@@ -1,0 +1,204 @@
+"""Mergeable distributions that know how sure they are. Percentiles are nearest-rank."""
+
+import math
+from bisect import bisect_left, bisect_right
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import NamedTuple, Protocol
+
+from ddsketch.mapping import LogarithmicMapping
+
+ACCURACY = 0.005
+QUANTILES = (0.5, 0.9, 0.95, 0.99)
+_MAPPING = LogarithmicMapping(ACCURACY)
+_GAMMA = (1 + ACCURACY) / (1 - ACCURACY)
+_SMALLEST = 1e-9
+_ZERO_KEY = _MAPPING.key(_SMALLEST) - 1
+
+
+class Estimate(NamedTuple):
+    value: float
+    low: float
+    high: float | None
+    """None past the last bucket edge."""
+
+    @property
+    def precise(self) -> bool:
+        return self.high is not None and self.high <= self.low * (1 + 2.5 * ACCURACY) + _SMALLEST
+
+
+class Distribution(Protocol):
+    @property
+    def count(self) -> float: ...
+
+    @property
+    def mean(self) -> float: ...
+
+    def quantile(self, q: float) -> Estimate: ...
+
+
+def nearest_rank(q: float, count: float) -> float:
+    """The position, from 1, of the q-quantile among `count` sorted samples."""
+    return min(count, max(1, math.ceil(q * count - 1e-9)))
+
+
+@dataclass(slots=True)
+class Sketch:
+    """DDSketch's bins, stored sparsely: a window is many small sketches, and their merge must be cheap."""
+
+    bins: dict[int, float] = field(default_factory=dict)
+    count: float = 0
+    total: float = 0
+
+    @property
+    def mean(self) -> float:
+        return self.total / self.count
+
+    def add(self, value: float, weight: float = 1) -> None:
+        key = _MAPPING.key(value) if value >= _SMALLEST else _ZERO_KEY
+        self.bins[key] = self.bins.get(key, 0) + weight
+        self.count += weight
+        self.total += value * weight
+
+    def merge(self, other: "Sketch") -> None:
+        bins = self.bins
+        for key, weight in other.bins.items():
+            bins[key] = bins.get(key, 0) + weight
+        self.count += other.count
+        self.total += other.total
+
+    def quantile(self, q: float) -> Estimate:
+        keys = sorted(self.bins)
+        reached = list(accumulate(map(self.bins.__getitem__, keys)))
+        key = keys[min(bisect_left(reached, nearest_rank(q, self.count)), len(keys) - 1)]
+        if key == _ZERO_KEY:
+            return Estimate(0.0, 0.0, _SMALLEST)
+        return Estimate(_MAPPING.value(key), _GAMMA ** (key - 1) * (1 - 1e-12), _GAMMA**key * (1 + 1e-12))
+
+    def to_histogram(self, edges: tuple[float, ...]) -> "Histogram":
+        counts = [0.0] * (len(edges) + 1)
+        for key, weight in self.bins.items():
+            counts[bisect_left(edges, _MAPPING.value(key))] += weight
+        return Histogram(edges, tuple(counts), self.total)
+
+
+@dataclass(frozen=True, slots=True)
+class Histogram:
+    edges: tuple[float, ...]
+    counts: tuple[float, ...]
+    """One per bucket, not cumulative. The last lies past the last edge."""
+    total: float
+
+    def __post_init__(self) -> None:
+        if len(self.counts) != len(self.edges) + 1:
+            raise ValueError("a histogram needs one count more than it has edges")
+
+    @property
+    def count(self) -> float:
+        return sum(self.counts)
+
+    @property
+    def mean(self) -> float:
+        return self.total / self.count
+
+    def __add__(self, other: "Histogram") -> "Histogram":
+        """Where the buckets differ only the shared edges remain, so the bounds stay true."""
+        if self.edges != other.edges:
+            shared = tuple(sorted(set(self.edges) & set(other.edges)))
+            return self._coarsened(shared) + other._coarsened(shared)
+        return Histogram(self.edges, tuple(map(float.__add__, self.counts, other.counts)), self.total + other.total)
+
+    def _coarsened(self, edges: tuple[float, ...]) -> "Histogram":
+        counts = [0.0] * (len(edges) + 1)
+        for edge, count in zip((*self.edges, math.inf), self.counts, strict=True):
+            counts[bisect_left(edges, edge)] += count
+        return Histogram(edges, tuple(counts), self.total)
+
+    def since(self, earlier: "Histogram") -> "Histogram | None":
+        """What was added after `earlier`, or None if the histogram was reset in between."""
+        if self.edges != earlier.edges:
+            return None
+        counts = tuple(map(float.__sub__, self.counts, earlier.counts))
+        return None if min(counts) < 0 else Histogram(self.edges, counts, max(0.0, self.total - earlier.total))
+
+    def share_within(self, limit: float) -> tuple[float, float]:
+        """Bounds on the share of samples that are at most `limit`."""
+        surely, possibly = bisect_right(self.edges, limit), bisect_left(self.edges, limit) + 1
+        return sum(self.counts[:surely]) / self.count, sum(self.counts[:possibly]) / self.count
+
+    def quantile(self, q: float) -> Estimate:
+        """Bounded by bucket edges. Within a bucket, samples are taken to lean the way that the exact sum demands.
+
+        Straight interpolation would put the median of microsecond waits in a 300 ms bucket at 150 ms.
+        """
+        rank = nearest_rank(q, self.count)
+        reached = list(accumulate(self.counts))
+        index = min(bisect_left(reached, rank), len(self.edges))
+        lows = (0.0, *self.edges)
+        above_lows = max(0.0, self.total - sum(map(float.__mul__, self.counts, lows)))
+        widths = [high - low for low, high in zip(lows, self.edges, strict=False)]
+        room = sum(count * width for count, width in zip(self.counts, widths, strict=False))
+        if index == len(self.edges):
+            return Estimate(lows[index] + max(0.0, above_lows - room / 2) / self.counts[index], lows[index], None)
+        lean = 0.5 if self.counts[-1] or not room else min(max(above_lows / room, 1e-9), 1 - 1e-9)
+        position = max(0.0, 1 - (reached[index] - rank + 0.5) / self.counts[index])
+        if lean < 0.5:
+            position = 1 - (1 - position) ** (lean / (1 - lean))
+        else:
+            position **= (1 - lean) / lean
+        return Estimate(lows[index] + position * widths[index], lows[index], self.edges[index])
+
+
+@dataclass(frozen=True)
+class Blend:
+    """One phase, seen finely in a sketch that may lack samples and coarsely in a histogram that has all."""
+
+    sketch: Sketch
+    histogram: Histogram
+    complete: bool
+
+    @property
+    def count(self) -> float:
+        return self.sketch.count if self.complete else self.histogram.count
+
+    @property
+    def mean(self) -> float:
+        return self.sketch.mean if self.complete else self.histogram.mean
+
+    def quantile(self, q: float) -> Estimate:
+        fine, coarse = self.sketch.quantile(q), self.histogram.quantile(q)
+        value = min(max(fine.value, coarse.low), math.inf if coarse.high is None else coarse.high)
+        # Spans come at the finish, so under overload they lag; the buckets then disagree, and win.
+        if self.complete and math.isclose(value, fine.value, rel_tol=4 * ACCURACY):
+            return fine
+        return coarse._replace(value=value)
+
+
+@dataclass(frozen=True)
+class Sum:
+    """The sum of two phases of the same requests, with bounds that hold however the two are correlated."""
+
+    first: Distribution
+    second: Distribution
+
+    @property
+    def count(self) -> float:
+        return self.second.count
+
+    @property
+    def mean(self) -> float:
+        return self.first.mean + self.second.mean
+
+    def quantile(self, q: float) -> Estimate:
+        def low(part: Distribution, at: float) -> float:
+            return part.quantile(at).low if at > 0 else 0.0
+
+        splits = [step / 10 for step in range(11)]
+        lowest = max(low(self.first, q * split) + low(self.second, q * (1 - split)) for split in splits)
+        highs = [
+            (self.first.quantile(1 - (1 - q) * split).high, self.second.quantile(1 - (1 - q) * (1 - split)).high)
+            for split in splits
+        ]
+        highest = min((a + b for a, b in highs if a is not None and b is not None), default=None)
+        value = max(self.first.quantile(q).value + self.second.quantile(q).value, lowest)
+        return Estimate(value if highest is None else min(value, highest), lowest, highest)

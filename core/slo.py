@@ -1,0 +1,201 @@
+"""The InferenceSLO resource."""
+
+from itertools import pairwise
+from typing import Annotated, Any, Literal, NamedTuple, Self
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic.alias_generators import to_camel
+
+from phasetune.requests import phase_label
+from phasetune.units import format_duration, format_percentile, parse_duration, parse_percentile
+
+Mode = Literal["Observe", "Recommend", "Apply"]
+Role = Literal["both", "prefill", "decode"]
+
+
+class Objective(NamedTuple):
+    phase: str
+    quantile: float
+    target: float
+
+    @property
+    def name(self) -> str:
+        return f"{phase_label(self.phase)} {format_percentile(self.quantile)}"
+
+
+def http_url(url: str) -> str:
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and url.isprintable()
+    except ValueError:
+        valid = False
+    if not valid:
+        raise ValueError(f"{url!r} is not a URL; write it like http://127.0.0.1:8000")
+    return url.rstrip("/")
+
+
+def _percentile(text: str) -> str:
+    parse_percentile(text)
+    return text
+
+
+def _rising(targets: dict[str, float]) -> dict[str, float]:
+    if not targets:
+        raise ValueError("has no target; add one, like {p95: 1s}")
+    for lower, higher in pairwise(sorted(targets, key=parse_percentile)):
+        if targets[higher] < targets[lower]:
+            raise ValueError(
+                f"{higher} ({format_duration(targets[higher])}) is tighter than {lower} "
+                f"({format_duration(targets[lower])}); raise {higher} or lower {lower}"
+            )
+    return targets
+
+
+def _window(seconds: float) -> float:
+    if not 30 <= seconds <= 3600:
+        raise ValueError("must lie between 30s and 1h")
+    return seconds
+
+
+Duration = Annotated[float, BeforeValidator(parse_duration)]
+Count = Annotated[int, Field(strict=True, ge=1, le=10**9)]
+Name = Annotated[str, Field(max_length=253, pattern=r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$")]
+Targets = Annotated[dict[Annotated[str, AfterValidator(_percentile)], Duration], AfterValidator(_rising)]
+
+
+class Model(BaseModel):
+    model_config = ConfigDict(alias_generator=to_camel, extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class Objectives(Model):
+    ttft: Targets | None = None
+    tpot: Targets | None = None
+    itl: Targets | None = None
+    e2e: Targets | None = Field(None, alias="e2e")
+    queue: Targets | None = None
+
+    @model_validator(mode="after")
+    def _some(self) -> Self:
+        if not self.all():
+            raise ValueError("is empty; add one, like ttft: {p95: 1s}")
+        return self
+
+    def all(self) -> tuple[Objective, ...]:
+        return tuple(
+            Objective(phase, parse_percentile(percentile), target)
+            for phase, targets in self
+            for percentile, target in (targets or {}).items()
+        )
+
+
+class Range(Model):
+    min: Count | None = None
+    max: Count | None = None
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.min and self.max and self.min > self.max:
+            raise ValueError(f"min ({self.min}) is above max ({self.max}); swap them or raise max")
+        return self
+
+    def bounds(self, default_min: int, default_max: int) -> tuple[int, int]:
+        """A default gives way to a value that the user wrote."""
+        high = self.max or max(default_max, self.min or 1)
+        return self.min or min(default_min, high), high
+
+
+class Gpus(Model):
+    max: Count | None = None
+    price_per_hour: Annotated[float, Field(strict=True, ge=0)] | None = None
+
+
+class TargetRef(Model):
+    api_version: str | None = None
+    kind: Annotated[str, Field(min_length=1)]
+    name: Name
+
+
+class Endpoint(Model):
+    url: Annotated[str, AfterValidator(http_url)]
+    live_dir: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_url(cls, value: Any) -> Any:
+        return {"url": value} if isinstance(value, str) else value
+
+
+class Pool(Model):
+    name: Name = "main"
+    role: Role = "both"
+    target_ref: TargetRef | None = None
+    endpoints: tuple[Endpoint, ...] = ()
+    gpus_per_replica: Count | None = None
+    manage: tuple[Literal["knobs", "replicas"], ...] = ("knobs", "replicas")
+    replicas: Range = Range()
+    token_budget: Range = Range()
+    batch_cap: Range = Range()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _named_for_its_role(cls, value: Any) -> Any:
+        if isinstance(value, dict) and value.get("role") in ("prefill", "decode"):
+            return {"name": value["role"], **value}
+        return value
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.target_ref and self.endpoints:
+            raise ValueError("has both targetRef and endpoints; keep targetRef in a cluster, endpoints outside one")
+        for field in ("url", "live_dir"):
+            values = [value for endpoint in self.endpoints if (value := getattr(endpoint, field))]
+            if len(set(values)) < len(values):
+                raise ValueError(f"two endpoints share one {to_camel(field)}; give each engine its own")
+        if self.token_budget.max and (self.batch_cap.min or 1) > self.token_budget.max:
+            raise ValueError("batchCap.min is above tokenBudget.max, and vLLM needs a budget of at least the cap")
+        return self
+
+
+def _layout(pools: tuple[Pool, ...]) -> tuple[Pool, ...]:
+    if sorted(pool.role for pool in pools) not in (["both"], ["decode", "prefill"]):
+        raise ValueError("must be one pool of role both, or one of role prefill and one of role decode")
+    if len({pool.name for pool in pools}) < len(pools):
+        raise ValueError("two pools share a name; rename one")
+    return pools
+
+
+class Spec(Model):
+    objectives: Objectives
+    window: Annotated[Duration, AfterValidator(_window)] = 300.0
+    mode: Mode = "Recommend"
+    headroom: Annotated[float, Field(strict=True, ge=0, le=1)] = 0.15
+    gpus: Gpus = Gpus()
+    pools: Annotated[tuple[Pool, ...], AfterValidator(_layout)] = (Pool(),)
+
+    @model_validator(mode="after")
+    def _affordable(self) -> Self:
+        least = sum((pool.replicas.min or 1) * (pool.gpus_per_replica or 1) for pool in self.pools)
+        if self.gpus.max and least > self.gpus.max:
+            raise ValueError(f"the pools' minimum replicas need {least} GPUs; raise gpus.max or lower replicas.min")
+        return self
+
+    def pool(self, role: Role) -> Pool:
+        """The pool of that role, or else the pool whose limits stand in for it."""
+        return next((pool for pool in self.pools if pool.role == role), self.pools[-1])
+
+
+class Metadata(Model):
+    # The API server adds fields of its own here.
+    model_config = ConfigDict(extra="ignore")
+
+    name: Name = "default"
+    namespace: Name | None = None
+
+
+class InferenceSLO(Model):
+    api_version: Literal["phasetune.io/v1alpha1"]
+    kind: Literal["InferenceSLO"]
+    metadata: Metadata = Metadata()
+    spec: Spec
+    status: dict[str, Any] | None = None

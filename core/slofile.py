@@ -1,0 +1,129 @@
+"""InferenceSLO YAML into the model, with errors that give the file, line, field and fix."""
+
+import difflib
+from collections.abc import Iterator
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from phasetune import slo
+from phasetune.errors import InputError
+
+MAX_CHARACTERS = 1 << 20
+MAX_NODES = 100_000
+MAX_DEPTH = 40
+
+_MODELS: dict[object, type[slo.Model]] = {
+    None: slo.InferenceSLO,
+    "spec": slo.Spec,
+    "objectives": slo.Objectives,
+    "gpus": slo.Gpus,
+    "pools": slo.Pool,
+    "targetRef": slo.TargetRef,
+    "endpoints": slo.Endpoint,
+}
+_MESSAGES = {
+    "missing": "is required; add it",
+    "string_pattern_mismatch": "must be lower-case letters, digits, '-' and '.'",
+    "model_type": "must be a mapping of fields",
+    "dict_type": "must be a mapping, like {p95: 1s}",
+    "tuple_type": "must be a list, like [a, b]",
+    "int_type": "must be a whole number, without quotes",
+    "float_type": "must be a number, without quotes or a unit",
+}
+
+
+def parse_slos(text: str, source: str) -> list[slo.InferenceSLO]:
+    """Every InferenceSLO in the text. Other Kubernetes resources in it are passed over."""
+    if len(text) > MAX_CHARACTERS:
+        raise InputError(f"{source}: larger than 1 MiB, so not an SLO file")
+    found, problems = [], []
+    for node, value in _resources(text, source):
+        if _another_resource(value):
+            continue
+        try:
+            found.append(slo.InferenceSLO.model_validate(value))
+        except ValidationError as error:
+            problems += [_describe(problem, node, source) for problem in error.errors()]
+    if problems:
+        raise InputError("\n".join(problems))
+    if not found:
+        raise InputError(f"{source}:1: holds no InferenceSLO; start one with apiVersion: phasetune.io/v1alpha1")
+    return found
+
+
+def _another_resource(value: Any) -> bool:
+    if not isinstance(value, dict) or "apiVersion" not in value or "kind" not in value:
+        return False
+    return value["kind"] != "InferenceSLO" and not str(value["apiVersion"]).startswith("phasetune")
+
+
+def _resources(text: str, source: str) -> Iterator[tuple[yaml.Node, Any]]:
+    try:
+        loader = yaml.SafeLoader(text)
+        while loader.check_node():
+            node = loader.get_node()
+            assert node is not None
+            _check_tree(node, source)
+            value = loader.construct_document(node)  # type: ignore[no-untyped-call]
+            if isinstance(value, dict) and value.get("kind") == "List" and isinstance(value.get("items"), list):
+                items = next(child for key, child in node.value if key.value == "items")
+                yield from zip(items.value, value["items"], strict=True)
+            elif value is not None:
+                yield node, value
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        cause = "a tab, which YAML forbids; indent with spaces" if "'\\t'" in str(error.problem) else error.problem
+        raise InputError(f"{source}:{line}: not valid YAML: {cause}") from None
+    except InputError:
+        raise
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise InputError(f"{source}: not valid YAML: {error}") from None
+
+
+def _check_tree(root: yaml.Node, source: str) -> None:
+    """Refuses doubled keys, of which YAML silently keeps the last, and anchors that expand without end."""
+    pending, visited = [(root, 0)], 0
+    while pending:
+        node, depth = pending.pop()
+        visited += 1
+        if visited > MAX_NODES or depth > MAX_DEPTH:
+            raise InputError(f"{source}:{node.start_mark.line + 1}: too large or too deeply nested for an SLO")
+        if isinstance(node, yaml.SequenceNode):
+            pending += [(child, depth + 1) for child in node.value]
+        elif isinstance(node, yaml.MappingNode):
+            seen = set()
+            for key, child in node.value:
+                if not isinstance(key, yaml.ScalarNode):
+                    raise InputError(f"{source}:{key.start_mark.line + 1}: a key must be a plain word")
+                if key.value in seen:
+                    raise InputError(f"{source}:{key.start_mark.line + 1}: {key.value}: is given twice; keep one")
+                seen.add(key.value)
+                pending.append((child, depth + 1))
+
+
+def _describe(problem: ErrorDetails, node: yaml.Node, source: str) -> str:
+    path = [part for part in problem["loc"] if part != "[key]"]
+    message = _MESSAGES.get(problem["type"]) or problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    if problem["type"] == "extra_forbidden":
+        parent = next((part for part in reversed(path[:-1]) if isinstance(part, str)), None)
+        known = [field.alias or name for name, field in _MODELS.get(parent, slo.Range).model_fields.items()]
+        close = difflib.get_close_matches(str(path[-1]).lower(), known, n=1)
+        message = "is not a field; " + (f"did you mean {close[0]}?" if close else f"use one of {', '.join(known)}")
+    field = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).lstrip(".")
+    return f"{source}:{_line(node, path)}: {field or 'the document'}: {message}"
+
+
+def _line(node: yaml.Node, path: list[int | str]) -> int:
+    line = node.start_mark.line
+    for part in path:
+        if isinstance(node, yaml.SequenceNode) and isinstance(part, int):
+            node = node.value[part]
+            line = node.start_mark.line
+        elif isinstance(node, yaml.MappingNode):
+            for key, child in node.value:
+                if key.value == str(part):
+                    line, node = key.start_mark.line, child
+    return int(line) + 1

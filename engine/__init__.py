@@ -1,0 +1,1 @@
+"""What runs inside vLLM. Imports only the standard library and vLLM."""

@@ -1,0 +1,1 @@
+"""The sidecar: engine telemetry in, phase percentiles out."""

@@ -1,0 +1,1 @@
+"""Emulated fleets and load replay."""

@@ -1,0 +1,142 @@
+"""Successive scrapes into what happened between them, across restarts and broken scrapes."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from phasetune.distributions import Histogram
+from phasetune.errors import InputError
+from phasetune.observation import Interval, Observation
+from phasetune.sources.scrape import EngineKey, Reading, Scrape
+
+FORGET_AFTER_SCRAPES = 1000
+
+
+@dataclass
+class Differ:
+    from_start: bool = False
+    """Count the first scrape from the engine's start. Otherwise it is only a baseline."""
+    restarts: int = 0
+    _last: Scrape | None = None
+    _last_time: float | None = None
+    _readings: dict[EngineKey, Reading] = field(default_factory=dict)
+    _absences: dict[EngineKey, int] = field(default_factory=dict)
+    _short_series: int | None = None
+
+    def advance(self, scrape: Scrape, time: float | None) -> Observation:
+        last = self._last
+        replaced = bool(last and last.started_at and scrape.started_at and last.started_at != scrape.started_at)
+        self._refuse_cut_off(scrape, replaced)
+        # An older process is another engine behind the same address, and its totals are not news.
+        stranger = replaced and last is not None and (scrape.started_at or 0) < (last.started_at or 0)
+        reset = {key for key, new in scrape.engines.items() if _went_back(self._readings.get(key), new)}
+        self.restarts += replaced or bool(reset)
+        if replaced:
+            self._readings.clear()
+        change = Observation(engine=scrape.info)
+        counters: dict[str, float] = defaultdict(float)
+        for key, reading in scrape.engines.items():
+            before = Reading() if key in reset else self._readings.get(key, Reading())
+            after = _with_derived(reading, before)
+            self._readings[key] = Reading(
+                after.gauges, before.counters | after.counters, before.histograms | after.histograms
+            )
+            # A figure that first appears on a working engine may be old, unless it was announced as still empty.
+            fresh = scrape.declared if last is None or not any(before.counters.values()) else last.declared
+            grown, histograms = _growth(before, after, fresh)
+            change.add_histograms(histograms)
+            for name, value in grown.items():
+                counters[name] += value
+        self._forget_absent(scrape)
+        seconds = time - self._last_time if time is not None and self._last_time is not None else None
+        self._last, self._last_time = scrape, time
+        if stranger or (last is None and not self.from_start):
+            return Observation(engine=scrape.info)
+        change.intervals.append(Interval(time, seconds, _gauges(scrape), dict(counters)))
+        return change
+
+    def _refuse_cut_off(self, scrape: Scrape, replaced: bool) -> None:
+        """A process never drops series, so a shorter scrape lost its end, unless it comes twice alike."""
+        last, repeated = self._last, scrape.series == self._short_series
+        self._short_series = None
+        if last and not replaced and not repeated and scrape.series < last.series:
+            lost = [key for key in last.engines if key not in scrape.engines]
+            shrunk = any(_lost_figures(last.engines.get(key), new) for key, new in scrape.engines.items())
+            if shrunk or not lost or not scrape.engines:
+                self._short_series = scrape.series
+                raise InputError(f"cut off: it has {scrape.series} of the {last.series} series seen before")
+
+    def _forget_absent(self, scrape: Scrape) -> None:
+        self._absences = {key: self._absences.get(key, 0) + 1 for key in self._readings if key not in scrape.engines}
+        for key, absences in self._absences.items():
+            if absences > FORGET_AFTER_SCRAPES:
+                del self._readings[key]
+
+
+def _lost_figures(before: Reading | None, after: Reading) -> bool:
+    return before is not None and bool(
+        before.counters.keys() - after.counters.keys() or before.histograms.keys() - after.histograms.keys()
+    )
+
+
+def _went_back(before: Reading | None, after: Reading) -> bool:
+    if before is None:
+        return False
+    return any(value < before.counters.get(name, 0) for name, value in after.counters.items()) or any(
+        histogram.since(before.histograms[name]) is None
+        for name, histogram in after.histograms.items()
+        if name in before.histograms
+    )
+
+
+def _with_derived(reading: Reading, before: Reading) -> Reading:
+    """Adds counters that no engine exports. Each is a lower bound, and so never falls."""
+    counters, histograms = dict(reading.counters), reading.histograms
+    if "finished" in counters and "running" in reading.gauges and "waiting" in reading.gauges:
+        accounted = counters["finished"] + reading.gauges["running"] + reading.gauges["waiting"]
+        # A client that hangs up leaves a first token, and nothing else.
+        started = histograms["ttft"].count if "ttft" in histograms else 0.0
+        counters["abandoned"] = max(started - accounted, before.counters.get("abandoned", 0.0))
+        counters["admitted"] = max(accounted + counters["abandoned"], before.counters.get("admitted", 0.0))
+    if "itl" in histograms:
+        counters["gaps"], counters["gap_seconds"] = histograms["itl"].count, histograms["itl"].total
+    if "ttft" in histograms:
+        counters["first_tokens"] = histograms["ttft"].count
+    return Reading(reading.gauges, counters, histograms)
+
+
+def _growth(before: Reading, after: Reading, fresh: frozenset[str]) -> tuple[dict[str, float], dict[str, Histogram]]:
+    origins = {"gaps": "itl", "gap_seconds": "itl", "first_tokens": "ttft"}
+    origins |= dict.fromkeys(("abandoned", "admitted"), "finished")
+    counters = {
+        name: value - before.counters.get(name, 0.0)
+        for name, value in after.counters.items()
+        if name in before.counters or origins.get(name, name) in fresh
+    }
+    if "admitted" in counters or "refused" in counters:
+        counters["arrivals"] = counters.get("admitted", 0.0) + counters.get("refused", 0.0)
+    histograms = {}
+    for name, histogram in after.histograms.items():
+        if name in before.histograms:
+            histograms[name] = histogram.since(before.histograms[name]) or histogram
+        elif name in fresh:
+            histograms[name] = histogram
+    if "tpot" in histograms and "output_length" in histograms:
+        histograms["tpot"] = _without_one_token_answers(histograms["tpot"], histograms["output_length"])
+    return counters, histograms
+
+
+def _without_one_token_answers(tpot: Histogram, lengths: Histogram) -> Histogram:
+    """vLLM books a TPOT of zero for an answer that has none."""
+    if lengths.edges[:1] != (1.0,):
+        return tpot
+    zeros = min(max(tpot.count - (lengths.count - lengths.counts[0]), 0.0), lengths.counts[0], tpot.counts[0])
+    return Histogram(tpot.edges, (tpot.counts[0] - zeros, *tpot.counts[1:]), tpot.total)
+
+
+def _gauges(scrape: Scrape) -> dict[str, float]:
+    """Requests add up over the engines of a scrape; the fullest cache stands for all."""
+    values = defaultdict(list)
+    for reading in scrape.engines.values():
+        for name, value in reading.gauges.items():
+            values[name].append(value)
+    return {name: sum(found) if name in ("running", "waiting") else max(found) for name, found in values.items()}

@@ -1,0 +1,100 @@
+"""The live scheduler's status files, one per data-parallel rank."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic.alias_generators import to_camel
+
+from phasetune.errors import InputError, first_problem
+from phasetune.knobs import Knobs, LiveStatus, Step
+from phasetune.observation import Observation
+from phasetune.sources.files import read_text
+
+KNOB_FILE = "knobs.json"
+STALE_SECONDS = 15.0
+
+
+class _Model(BaseModel):
+    model_config = ConfigDict(alias_generator=to_camel, allow_inf_nan=False)
+
+
+class _Setting(_Model):
+    token_budget: int
+    batch_cap: int = 0
+
+
+class _Gaps(_Model):
+    growth: Annotated[float, Field(gt=1, le=1.1)]
+    bins: dict[Annotated[int, Field(ge=-5000, le=5000)], int]
+    seconds: float
+
+
+class StatusFile(_Model):
+    version: Literal[1]
+    started_at: float
+    written_at: float
+    active: bool
+    stalled: bool
+    message: str
+    in_force: _Setting
+    ceiling: _Setting
+    floor: _Setting
+    chunked_prefill: bool
+    async_scheduling: bool
+    steps: list[tuple[int, float, int, int, float]]
+    itl: _Gaps
+
+    def live(self) -> LiveStatus:
+        return LiveStatus(
+            active=self.active,
+            knobs=Knobs(self.in_force.token_budget, self.in_force.batch_cap),
+            ceiling=Knobs(self.ceiling.token_budget, self.ceiling.batch_cap),
+            budget_floor=self.floor.token_budget,
+            chunked_prefill=self.chunked_prefill,
+            async_scheduling=self.async_scheduling,
+            stalled=self.stalled,
+            message=self.message,
+        )
+
+
+@dataclass
+class LiveReader:
+    folder: Path
+    _last: dict[str, StatusFile] = field(default_factory=dict)
+
+    def read(self, now: float) -> Observation:
+        """What is in force, with the steps and gaps since the last call. Files that have gone stale count as absent."""
+        change, statuses = Observation(), []
+        for path in sorted(self.folder.glob("status-*.json")):
+            try:
+                status = StatusFile.model_validate_json(read_text(path, 4 << 20))
+            except ValidationError as error:
+                raise InputError(f"{path}: not a status file of version 1: {first_problem(error)}") from None
+            last = self._last.get(path.name)
+            self._last[path.name] = status
+            if now - status.written_at <= STALE_SECONDS:
+                statuses.append(status.live())
+                if last and last.started_at == status.started_at and now - last.written_at <= 4 * STALE_SECONDS:
+                    _add_news(change, last, status)
+        if statuses:
+            # The rank that is worst off speaks for the engine.
+            worst = max(statuses, key=lambda live: (not live.active, live.stalled, live.knobs))
+            change.live = replace(worst, stalled=any(live.stalled for live in statuses))
+        return change
+
+
+def _add_news(change: Observation, last: StatusFile, status: StatusFile) -> None:
+    seen = last.steps[-1][0] if last.steps else 0
+    for number, *step in status.steps:
+        if number > seen:
+            change.steps.append(Step._make(step))
+            change.sketch("step_tokens").add(change.steps[-1].tokens)
+    grown = {key: more for key, count in status.itl.bins.items() if (more := count - last.itl.bins.get(key, 0)) > 0}
+    if grown:
+        gaps = change.sketch("itl")
+        total = gaps.total + status.itl.seconds - last.itl.seconds
+        for key, count in grown.items():
+            gaps.add(status.itl.growth ** (key - 0.5), count)
+        gaps.total = total

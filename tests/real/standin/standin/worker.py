@@ -1,0 +1,87 @@
+"""Answers each step with one fixed token per request, once the step's modelled time has passed.
+
+STANDIN_COST holds five seconds: per step, to read the weights, per token, per cached token, per attention pair.
+"""
+
+import os
+import random
+import time
+
+import torch
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.kv_cache_interface import AttentionSpec
+from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, AsyncModelRunnerOutput, ModelRunnerOutput
+from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
+
+TOKEN = 7
+NOISE = 0.03
+
+
+def step_seconds(cost, chunks):
+    """`chunks` holds (new tokens, tokens before them) for each request."""
+    fixed, weights, per_token, per_cached, per_pair = cost
+    attention = sum(per_cached * before if new == 1 else per_pair * new * (before + new / 2) for new, before in chunks)
+    return fixed + max(weights, per_token * sum(new for new, _ in chunks)) + attention
+
+
+class Pending(AsyncModelRunnerOutput):
+    def __init__(self, result, ready_at):
+        self.result, self.ready_at = result, ready_at
+
+    def get_output(self):
+        time.sleep(max(self.ready_at - time.monotonic(), 0))
+        return self.result
+
+    def get_kv_connector_output(self):
+        return None
+
+
+class Worker(WorkerBase):
+    def init_device(self):
+        self.cost = [float(term) for term in os.environ["STANDIN_COST"].split(",")]
+        self.prompt_length = {}
+        self.free_at = 0.0
+
+    def get_kv_cache_layer_configs(self):
+        spec = AttentionSpec(block_size=self.cache_config.block_size, num_kv_heads=1, head_size=64, dtype=torch.half)
+        return {"model.layers.0.attn": FullAttentionManager.layer_config(spec)}
+
+    def determine_available_memory(self):
+        key_and_value_bytes = 2 * 64 * 2
+        return int(os.environ.get("STANDIN_KV_TOKENS", 400_000)) * key_and_value_bytes
+
+    def execute_model(self, scheduler_output):
+        for finished in scheduler_output.finished_req_ids:
+            self.prompt_length.pop(finished, None)
+        scheduled = scheduler_output.num_scheduled_tokens
+        if not scheduled:
+            return EMPTY_MODEL_RUNNER_OUTPUT
+        old = scheduler_output.scheduled_cached_reqs
+        before = dict(zip(old.req_ids, old.num_computed_tokens, strict=True))
+        for new in scheduler_output.scheduled_new_reqs:
+            # A request that returns from preemption comes as new, with its answer so far.
+            self.prompt_length[new.req_id] = len(new.prefill_token_ids or new.prompt_token_ids)
+            before[new.req_id] = new.num_computed_tokens
+        seconds = step_seconds(self.cost, [(tokens, before[name]) for name, tokens in scheduled.items()])
+        self.free_at = max(self.free_at, time.monotonic()) + seconds * random.lognormvariate(0, NOISE)
+        sampled = [[TOKEN] if before[name] + n >= self.prompt_length[name] else [] for name, n in scheduled.items()]
+        self.pending = Pending(ModelRunnerOutput(req_ids=list(scheduled), sampled_token_ids=sampled), self.free_at)
+        return None
+
+    def sample_tokens(self, grammar_output):
+        return self.pending
+
+    def get_supported_tasks(self):
+        return ("generate",)
+
+    def get_supported_kv_cache_layouts(self):
+        return ["LBNHC"]
+
+    def compile_or_warm_up_model(self):
+        return CompilationTimes(0.0, 0.0)
+
+    def _skip(self, *args, **kwargs):
+        pass
+
+    load_model = initialize_cache = initialize_from_config = _skip
+    reset_encoder_cache = get_kv_connector_handshake_metadata = _skip

@@ -1,0 +1,1 @@
+"""Twin, calibration, search and diagnosis. Pure: no I/O and no clock."""

@@ -1,0 +1,1 @@
+"""A step-by-step model of vLLM's scheduler."""

@@ -1,0 +1,308 @@
+"""vLLM's first-come-first-served scheduler, step by step, compiled with Numba.
+
+A step is decided at one time and ends at another. Under async scheduling the next step is decided when this one
+starts, so a request that finishes in it holds its slot and its blocks for one more decision.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import njit
+
+NONE = -1
+GAP_SMALLEST, GAP_GROWTH, GAP_BINS = 1e-4, 1.005, 3700
+_GAP_SCALE = 1 / math.log(GAP_GROWTH)
+
+REQUEST = np.dtype(
+    [(name, np.float64) for name in ("ready", "seen", "scheduled", "first", "last", "credit")]
+    + [(name, np.int32) for name in ("prompt", "output", "cached", "shared", "computed", "produced", "blocks")]
+    + [(name, np.int32) for name in ("next", "kept")]
+    + [("kept_at", np.int64)],
+    align=True,
+)
+ENGINE = np.dtype(
+    [(name, np.float64) for name in ("decide_at", "busy_until", "gap_seconds")]
+    + [(name, np.int64) for name in ("running", "head", "tail", "unseen", "unfinished")]
+    # Free blocks are blank, or wait in a queue with their content until they are evicted.
+    + [(name, np.int64) for name in ("blank", "evictable", "evicted")]
+    + [(name, np.int64) for name in ("steps", "preemptions", "peak_tokens", "peak_running", "peak_context")],
+    align=True,
+)
+
+
+class Config(NamedTuple):
+    fixed: float
+    weights: float
+    per_token: float
+    per_cached_token: float
+    per_attention_pair: float
+    budget: int
+    cap: int
+    blocks: int
+    block_size: int
+    chunked: bool
+    asynchronous: bool
+    reserve_prompt: bool
+    prefix_caching: bool
+    draft_tokens: int
+    accepted_tokens: float
+
+
+@njit(inline="always")
+def _allocate(engine: Any, blocks: int) -> None:
+    blank = min(blocks, engine.blank)
+    engine.blank -= blank
+    engine.evictable -= blocks - blank
+    engine.evicted += blocks - blank
+
+
+@njit(inline="always")
+def _release(engine: Any, request: Any, config: Config) -> None:
+    # The token in flight under async scheduling is not hashed yet.
+    hashed = request.computed - (config.asynchronous and request.produced > 1)
+    full = min(request.blocks, (hashed - request.shared) // config.block_size) if config.prefix_caching else 0
+    request.kept, request.kept_at = full, engine.evicted + engine.evictable
+    engine.evictable += full
+    engine.blank += request.blocks - full
+    request.blocks = 0
+
+
+@njit(inline="always")
+def _blocks_for(request: Any, tokens: int, config: Config) -> int:
+    return int(tokens - request.shared + config.block_size - 1) // config.block_size
+
+
+@njit(inline="always")
+def _run_step(engine: Any, config: Config, tokens: int, context: int, pairs: float, log: Any) -> None:
+    start = max(engine.decide_at, engine.busy_until)
+    compute = max(config.weights, config.per_token * tokens)
+    attention = config.per_cached_token * context + config.per_attention_pair * pairs
+    engine.busy_until = start + config.fixed + compute + attention
+    engine.decide_at = start if config.asynchronous else engine.busy_until
+    if engine.steps < len(log):
+        log[engine.steps, 0], log[engine.steps, 1] = engine.busy_until, tokens
+        log[engine.steps, 2], log[engine.steps, 3] = context, pairs
+    engine.steps += 1
+
+
+@njit(inline="always")
+def _record_gap(engine: Any, gaps: Any, seconds: float, count: int) -> None:
+    index = int(math.log(max(seconds, GAP_SMALLEST) / GAP_SMALLEST) * _GAP_SCALE)
+    gaps[min(index, GAP_BINS - 1)] += count
+    engine.gap_seconds += seconds * count
+
+
+@njit(inline="always")
+def _make_room(engine: Any, requests: Any, running: Any, slot: int, blocks: int, config: Config) -> None:
+    """Preempts from the back until `blocks` are free, or the request in `slot` is itself preempted."""
+    while blocks > engine.blank + engine.evictable and engine.running > slot:
+        engine.running -= 1
+        index = running[engine.running]
+        victim = requests[index]
+        _release(engine, victim, config)
+        if victim.produced < victim.output:
+            engine.preemptions += 1
+            victim.next, engine.head = engine.head, index
+            if victim.next == NONE:
+                engine.tail = index
+
+
+@njit(inline="always")
+def _admit(engine: Any, request: Any, budget: int, config: Config) -> int:
+    """The tokens that the first waiting request gets in this step: none if it does not fit."""
+    known = request.prompt + request.produced
+    if request.scheduled < 0:
+        hit, computed = 0, max(request.cached, request.shared)
+    else:
+        hit = max(0, request.kept - max(0, engine.evicted - request.kept_at))
+        hit = min(hit, (known - 1 - request.shared) // config.block_size)
+        computed = request.shared + hit * config.block_size
+    tokens = min(known - computed, budget)
+    blocks = _blocks_for(request, computed + tokens, config)
+    needed = _blocks_for(request, known, config) if config.reserve_prompt else blocks
+    if needed > engine.blank + engine.evictable or (tokens < known - computed and not config.chunked):
+        return 0
+    engine.evictable -= hit
+    _allocate(engine, blocks - hit)
+    request.blocks, request.computed = blocks, computed
+    if request.scheduled < 0:
+        request.scheduled = engine.decide_at
+    return int(tokens)
+
+
+@njit(inline="always")
+def _coast(engine: Any, requests: Any, running: Any, config: Config, steps: int, until: float, gaps: Any, log: Any) -> None:
+    """Up to `steps` steps in which every request decodes and nothing else happens, each at constant cost."""
+    count, context, done = engine.running, 0, 0
+    steps = min(steps, (engine.blank + engine.evictable) // count * config.block_size)
+    if engine.unseen != NONE:
+        until = min(until, requests[engine.unseen].ready)
+    for slot in range(count):
+        context += requests[running[slot]].computed
+    while done < steps and engine.decide_at < until:
+        before = engine.busy_until
+        _run_step(engine, config, count, context, 0.0, log)
+        _record_gap(engine, gaps, engine.busy_until - before, count)
+        context += count
+        done += 1
+    for slot in range(count if done else 0):
+        request = requests[running[slot]]
+        request.computed += done
+        request.produced += done
+        request.last = engine.busy_until
+        if request.computed - request.shared > request.blocks * config.block_size:
+            blocks = _blocks_for(request, request.computed, config)
+            _allocate(engine, blocks - request.blocks)
+            request.blocks = blocks
+
+
+# It allocates nothing, and counting references to its arrays would take most of its time.
+@njit(cache=True, nogil=True, _nrt=False)
+def _advance(
+    engine: Any, requests: Any, running: Any, answering: Any, config: Config, until: float, gaps: Any, log: Any
+) -> None:
+    """Takes every scheduling decision that falls before `until`."""
+    finishing = True
+    while engine.running or engine.head != NONE:
+        if not engine.running and engine.head == engine.unseen:
+            engine.decide_at = max(engine.decide_at, requests[engine.head].ready)
+        if engine.decide_at >= until:
+            return
+        while engine.unseen != NONE and requests[engine.unseen].ready <= engine.decide_at:
+            requests[engine.unseen].seen = engine.decide_at
+            engine.unseen = requests[engine.unseen].next
+        if finishing:
+            finishing, kept = False, 0
+            for slot in range(engine.running):
+                request = requests[running[slot]]
+                if request.produced == request.output and request.last <= engine.decide_at:
+                    _release(engine, request, config)
+                else:
+                    finishing |= request.produced == request.output
+                    running[kept] = running[slot]
+                    kept += 1
+            engine.running = kept
+
+        budget, context, pairs, answers, slot, preempted = config.budget, 0, 0.0, 0, 0, False
+        while budget > 0:
+            drafted = False
+            if slot < engine.running:
+                request = requests[running[slot]]
+                if request.produced == request.output:
+                    slot += 1
+                    continue
+                tokens = request.prompt + request.produced - request.computed
+                drafted = tokens == 1 and request.produced > 0
+                tokens = min(tokens + config.draft_tokens * drafted, budget)
+                if request.computed + tokens - request.shared > request.blocks * config.block_size:
+                    blocks = _blocks_for(request, request.computed + tokens, config) - request.blocks
+                    before = engine.running
+                    _make_room(engine, requests, running, slot, blocks, config)
+                    preempted |= engine.running < before
+                    if engine.running <= slot:
+                        break
+                    _allocate(engine, blocks)
+                    request.blocks += blocks
+            else:
+                if preempted or engine.head == engine.unseen or engine.running >= config.cap:
+                    break
+                request = requests[engine.head]
+                tokens = _admit(engine, request, budget, config)
+                if not tokens:
+                    break
+                running[slot], engine.head = engine.head, request.next
+                engine.running += 1
+            budget -= tokens
+            if tokens == 1 or drafted:
+                context += request.computed
+                request.computed += 1
+                request.credit += min(config.accepted_tokens, tokens - 1)
+            else:
+                pairs += tokens * (request.computed + tokens / 2)
+                request.computed += tokens
+            if request.computed == request.prompt + request.produced:
+                answering[answers] = running[slot]
+                answers += 1
+            slot += 1
+
+        if budget == config.budget:
+            engine.decide_at = max(engine.decide_at, engine.busy_until)
+            continue
+        previous = engine.busy_until
+        _run_step(engine, config, config.budget - budget, context, pairs, log)
+        engine.peak_tokens = max(engine.peak_tokens, config.budget - budget)
+        engine.peak_running = max(engine.peak_running, engine.running)
+        engine.peak_context = max(engine.peak_context, context)
+        in_step, least_left = 0, 1 << 30
+        for slot in range(answers):
+            request = requests[answering[slot]]
+            if not request.produced:
+                request.first = engine.busy_until
+            elif request.last == previous:
+                in_step += 1
+            else:
+                _record_gap(engine, gaps, engine.busy_until - request.last, 1)
+            accepted = min(int(request.credit), request.output - request.produced - 1)
+            request.credit -= accepted
+            request.computed += accepted
+            request.produced += 1 + accepted
+            request.last = engine.busy_until
+            least_left = min(least_left, request.output - request.produced)
+            engine.unfinished -= request.produced == request.output
+        if in_step:
+            _record_gap(engine, gaps, engine.busy_until - previous, in_step)
+        finishing |= least_left == 0
+        none_can_start = engine.head == engine.unseen or engine.running >= config.cap
+        if answers == engine.running and least_left > 1 and none_can_start and not config.draft_tokens:
+            _coast(engine, requests, running, config, least_left - 1, until, gaps, log)
+
+
+@njit(cache=True, nogil=True)
+def run_pool(requests: Any, engines: Any, routes: Any, config: Config, gaps: Any, log: Any) -> None:
+    """Serves `requests`, sorted by `ready`. A route of NONE goes to the engine with the fewest requests."""
+    slots = min(config.cap, len(requests))
+    running, answering = np.empty((len(engines), slots), np.int32), np.empty(slots, np.int32)
+    for number in range(len(engines)):
+        engine = engines[number]
+        engine.head = engine.tail = engine.unseen = NONE
+        engine.blank = config.blocks
+    for index in range(len(requests)):
+        route = routes[index]
+        if route == NONE:
+            for turn in range(len(engines)):
+                number = (index + turn) % len(engines)
+                _advance(engines[number], requests, running[number], answering, config, requests[index].ready, gaps, log)
+                if route == NONE or engines[number].unfinished < engines[route].unfinished:
+                    route = number
+        engine = engines[route]
+        requests[index].next, requests[index].scheduled = NONE, -1.0
+        if engine.head == NONE:
+            engine.head = index
+        else:
+            requests[engine.tail].next = index
+        engine.tail = index
+        engine.unfinished += 1
+        if engine.unseen == NONE:
+            engine.unseen = index
+    for number in range(len(engines)):
+        _advance(engines[number], requests, running[number], answering, config, np.inf, gaps, log)
+
+
+@njit(cache=True, nogil=True)
+def leading_hits(names: Any, starts: Any, routes: Any, capacity: int) -> Any:
+    """For each prompt, how many leading blocks its engine's cache of `capacity` blocks still holds.
+
+    A block counts as evicted once `capacity` others have been written after its last use.
+    """
+    hits = np.zeros(len(routes), np.int64)
+    for route in range(routes.max() + 1):
+        used_at, written = np.full(names.max() + 1, -capacity - 1), 0
+        for index in np.flatnonzero(routes == route):
+            leading = True
+            for name in names[starts[index] : starts[index + 1]]:
+                leading = leading and written - used_at[name] < capacity
+                hits[index] += leading
+                written += not leading
+                used_at[name] = written
+    return hits

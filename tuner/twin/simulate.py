@@ -1,0 +1,183 @@
+"""A fleet of twin engines under a workload: one pool behind a router, or a prefill and a decode pool."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from phasetune.distributions import nearest_rank
+from phasetune.errors import InputError
+from phasetune.knobs import Knobs
+from phasetune.slo import Role
+from phasetune.tuner.profile import EngineTraits, Profile
+from phasetune.tuner.twin import kernel
+from phasetune.tuner.workload import PREFIX_BLOCK_TOKENS, Floats, Ints, Workload
+
+Router = Literal["round-robin", "least-requests", "random"]
+GAP_EDGES = kernel.GAP_SMALLEST * kernel.GAP_GROWTH ** np.arange(kernel.GAP_BINS + 1)
+
+
+class PoolSetting(NamedTuple):
+    role: Role
+    replicas: int
+    knobs: Knobs
+
+
+Layout = tuple[PoolSetting, ...]
+"""One pool of role both, or the prefill pool and then the decode pool."""
+
+
+def one_pool(knobs: Knobs, replicas: int = 1) -> Layout:
+    return (PoolSetting("both", replicas, knobs),)
+
+
+class Served(NamedTuple):
+    """One pool's records: see the kernel's REQUEST and ENGINE."""
+
+    requests: Any
+    engines: Any
+    gaps: Floats
+    steps: Floats
+
+
+@dataclass(frozen=True)
+class Outcome:
+    workload: Workload
+    pools: tuple[Served, ...]
+
+    def samples(self, phase: str) -> Floats:
+        """One value per request, in the workload's order. TPOT leaves out one-token answers."""
+        arrival, front, back = self.workload.arrival, self.pools[0].requests, self.pools[-1].requests
+        if phase == "tpot":
+            longer = self.workload.output > 1
+            return self.samples("decode")[longer] / (self.workload.output[longer] - 1)
+        end, start = {
+            "preparation": (front["seen"], arrival),
+            "queue": (front["scheduled"], front["seen"]),
+            "prefill": (front["first"], front["scheduled"]),
+            "handover": (back["first"], front["first"]),
+            "decode": (back["last"], back["first"]),
+            "ttft": (back["first"], arrival),
+            "e2e": (back["last"], arrival),
+        }[phase]
+        return np.asarray(end - start)
+
+    @cached_property
+    def _gaps_reached(self) -> Floats:
+        return np.cumsum(self.pools[-1].gaps)
+
+    def count(self, phase: str) -> int:
+        if phase == "handover" and len(self.pools) == 1:
+            return 0
+        return int(self._gaps_reached[-1]) if phase == "itl" else len(self.samples(phase))
+
+    def mean(self, phase: str) -> float:
+        if phase == "itl":
+            return float(self.pools[-1].engines["gap_seconds"].sum()) / max(1, self.count(phase))
+        samples = self.samples(phase)
+        return float(samples.mean()) if len(samples) else 0.0
+
+    def quantile(self, phase: str, q: float) -> float:
+        """Nearest-rank; zero for a phase without samples."""
+        if phase == "itl":
+            if not self.count(phase):
+                return 0.0
+            index = np.searchsorted(self._gaps_reached, nearest_rank(q, self.count(phase)))
+            return float(GAP_EDGES[index] * kernel.GAP_GROWTH**0.5)
+        samples = self.samples(phase)
+        rank = int(nearest_rank(q, len(samples))) - 1
+        return float(np.partition(samples, rank)[rank]) if len(samples) else 0.0
+
+    def share_within(self, phase: str, limits: Floats) -> Floats:
+        if phase == "itl":
+            return np.asarray(np.interp(limits, GAP_EDGES[1:], self._gaps_reached) / max(1, self.count(phase)))
+        samples = np.sort(self.samples(phase))
+        return np.asarray(np.searchsorted(samples, limits, side="right") / max(1, len(samples)))
+
+    @property
+    def mean_wait(self) -> float:
+        return sum(float((pool.requests["scheduled"] - pool.requests["seen"]).mean()) for pool in self.pools)
+
+    def peak(self, name: str) -> int:
+        return max(int(pool.engines[f"peak_{name}"].max()) for pool in self.pools)
+
+    @property
+    def preemptions(self) -> int:
+        return sum(int(pool.engines["preemptions"].sum()) for pool in self.pools)
+
+
+def with_prefix_hits(workload: Workload, traits: EngineTraits, replicas: int, router: Router) -> Workload:
+    """Turns a trace's block names into cached tokens. For this, least-requests counts as round-robin."""
+    if workload.prefix_blocks is None or not traits.prefix_caching:
+        return workload
+    routes = _routes(len(workload), replicas, "round-robin" if router == "least-requests" else router)
+    hits = kernel.leading_hits(*workload.prefix_blocks, routes, traits.kv_tokens // PREFIX_BLOCK_TOKENS)
+    return replace(workload, cached=np.minimum(hits * PREFIX_BLOCK_TOKENS, workload.prompt - 1), prefix_blocks=None)
+
+
+def simulate(
+    profile: Profile, workload: Workload, layout: Layout, router: Router = "round-robin", log_steps: int = 0
+) -> Outcome:
+    traits = profile.engine
+    workload = with_prefix_hits(workload, traits, layout[0].replicas, router)
+    ready = workload.arrival + traits.front_end_seconds
+    if len(layout) == 1:
+        return Outcome(workload, (_serve(profile, workload, ready, layout[0], router, log_steps),))
+    prompts_only = replace(workload, output=np.ones_like(workload.output))
+    prefill = _serve(profile, prompts_only, ready, layout[0], router, log_steps)
+    # The decode engine receives the prompt's KV, and computes the last token again for its own first output.
+    ready = prefill.requests["first"] + traits.front_end_seconds + traits.kv_transfer_seconds_per_token * workload.prompt
+    order = np.argsort(ready, kind="stable")
+    prompt = workload.prompt[order]
+    handed = Workload(ready[order], prompt, workload.output[order], prompt - 1, workload.shared_prefix)
+    decode = _serve(profile, handed, ready[order], layout[1], router, log_steps)
+    return Outcome(workload, (prefill, decode._replace(requests=decode.requests.take(np.argsort(order)))))
+
+
+def _routes(count: int, replicas: int, router: Router) -> Ints:
+    if router == "random":
+        return np.random.default_rng(0).integers(replicas, size=count)
+    if router == "least-requests" and replicas > 1:
+        return np.full(count, kernel.NONE)
+    return np.arange(count) % replicas
+
+
+def longest_request(workload: Workload) -> int:
+    return int((workload.prompt + workload.output).max())
+
+
+def _serve(profile: Profile, load: Workload, ready: Floats, pool: PoolSetting, router: Router, log_steps: int) -> Served:
+    traits, size = profile.engine, profile.engine.block_size
+    shared = load.shared_prefix // size * size
+    # vLLM keeps one block back as a placeholder.
+    blocks = int(traits.kv_tokens * (1 + traits.kv_gain)) // size - 1 - shared // size
+    requests = np.zeros(len(load), kernel.REQUEST)
+    requests["ready"], requests["prompt"], requests["output"] = ready, load.prompt, load.output
+    requests["cached"] = np.minimum(load.cached, load.prompt - 1)
+    if shared:
+        requests["shared"] = np.minimum(shared, (load.prompt - 1) // size * size)
+    # Both checks also keep the step loop from waiting for good.
+    if (load.prompt + load.output - requests["shared"]).max() + traits.draft_tokens > blocks * size:
+        raise InputError(
+            f"a request of {longest_request(load):,} tokens does not fit a KV cache of {traits.kv_tokens:,}; "
+            "raise --kv-tokens or take it out of the trace"
+        )
+    if not traits.chunked_prefill and longest_request(load) > pool.knobs.token_budget:
+        raise InputError(f"without chunked prefill the budget must hold the longest request, {longest_request(load):,}")
+    config = kernel.Config(
+        *map(float, profile.cost.terms()),
+        budget=int(pool.knobs.token_budget),
+        cap=int(pool.knobs.batch_cap),
+        blocks=blocks,
+        block_size=size,
+        chunked=traits.chunked_prefill,
+        asynchronous=traits.async_scheduling,
+        reserve_prompt=traits.reserves_prompt,
+        prefix_caching=traits.prefix_caching,
+        draft_tokens=traits.draft_tokens,
+        accepted_tokens=float(traits.accepted_tokens),
+    )
+    engines, gaps, log = np.zeros(pool.replicas, kernel.ENGINE), np.zeros(kernel.GAP_BINS), np.zeros((log_steps, 4))
+    kernel.run_pool(requests, engines, _routes(len(load), pool.replicas, router), config, gaps, log)
+    return Served(requests, engines, gaps, log[: engines["steps"][0]])

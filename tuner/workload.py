@@ -1,0 +1,108 @@
+"""Load for the twin, as arrays: from requests, or made up to match scrapes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from phasetune.distributions import Histogram
+from phasetune.errors import InputError
+from phasetune.observation import Observation
+from phasetune.requests import Request
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.int64]
+PREFIX_BLOCK_TOKENS = 512
+STRETCHES = 8
+
+
+@dataclass(frozen=True)
+class Workload:
+    arrival: Floats
+    """Rising, from zero."""
+    prompt: Ints
+    output: Ints
+    cached: Ints
+    """Tokens of each prompt that its engine's prefix cache holds."""
+    shared_prefix: int = 0
+    """Tokens that every prompt starts with. They are cached, and stored once."""
+    prefix_blocks: tuple[Ints, Ints] | None = None
+    """The names of all prompts' blocks in a row, and where each prompt's begin."""
+
+    @classmethod
+    def of(cls, requests: Sequence[Request], shared_prefix: int = 0) -> "Workload":
+        """`requests` must be in order of arrival."""
+        arrival, prompt, output = (np.array([request[column] for request in requests]) for column in range(3))
+        blocks = None
+        if any(request.prefix_blocks for request in requests):
+            numbers: dict[int, int] = {}
+            names = [numbers.setdefault(name, len(numbers)) for request in requests for name in request.prefix_blocks]
+            blocks = np.array(names), np.cumsum([0, *(len(request.prefix_blocks) for request in requests)])
+        return cls((arrival - arrival[0]).astype(float), prompt, output, np.zeros_like(prompt), shared_prefix, blocks)
+
+    def __len__(self) -> int:
+        return len(self.arrival)
+
+    @property
+    def seconds(self) -> float:
+        return float(self.arrival[-1] * len(self) / max(1, len(self) - 1))
+
+    @property
+    def rate(self) -> float:
+        if not self.seconds:
+            raise InputError("all requests of the trace arrive at once, so it has no rate; use one with arrival times")
+        return len(self) / self.seconds
+
+    def faster(self, factor: float) -> "Workload":
+        return replace(self, arrival=self.arrival / factor)
+
+    def with_hit_rate(self, share: float) -> "Workload":
+        return replace(self, cached=(self.prompt * share).astype(np.int64), prefix_blocks=None)
+
+    def _picked(self, rows: Any, arrival: Floats) -> "Workload":
+        return Workload(arrival - arrival[0], self.prompt[rows], self.output[rows], self.cached[rows], self.shared_prefix)
+
+    def share(self, replicas: int, size: int) -> "Workload":
+        """About `size` requests of what one of `replicas` engines gets, in turn with the others.
+
+        A long trace gives evenly spaced stretches. A short one is repeated with its lengths shuffled, so that an
+        unstable queue has the time to show.
+        """
+        replicas = min(replicas, max(1, len(self) // 20))
+        gaps = np.diff(self.arrival, prepend=-self.seconds / len(self))
+        turns = np.convolve(np.roll(gaps, replicas - 1), np.ones(replicas))[replicas - 1 : len(self) + replicas - 1]
+        order = np.concatenate([np.arange(first, len(self) - replicas + 1, replicas) for first in range(replicas)])
+        own = len(order) // replicas
+        if own > size:
+            starts = np.linspace(0, own - size // STRETCHES, STRETCHES).astype(int)
+            order = np.concatenate([order[start : start + size // STRETCHES] for start in starts])
+        else:
+            order = order[: max(own, size // own * own)]
+        rng, repeats = np.random.default_rng(0), max(1, size // len(order))
+        rows = np.concatenate([order, *(rng.permutation(order) for _ in range(repeats - 1))])
+        return self._picked(rows, np.cumsum(np.tile(turns[order], repeats)))
+
+
+def _lengths(histogram: Histogram, count: int, rng: np.random.Generator) -> Floats:
+    grid = (np.arange(200) + 0.5) / 200
+    spread = np.interp((np.arange(count) + 0.5) / count, grid, [histogram.quantile(q).value for q in grid])
+    return rng.permutation(spread * histogram.mean / spread.mean())
+
+
+def workload_from_scrapes(observation: Observation, seed: int = 0) -> Workload | None:
+    """Random arrivals with the counted number in each interval, and lengths drawn from the engine's histograms."""
+    prompts, outputs = (observation.histograms.get(name) for name in ("prompt_length", "output_length"))
+    timed = [(i.end, i.seconds, i.counters.get("admitted", 0)) for i in observation.intervals if i.end and i.seconds]
+    if not (prompts and prompts.count and outputs and outputs.count and sum(count for *_, count in timed) >= 2):
+        return None
+    rng = np.random.default_rng(seed)
+    arrival = np.sort(np.concatenate([end - seconds * rng.random(round(count)) for end, seconds, count in timed]))
+    prompt, output = (np.maximum(1, _lengths(h, len(arrival), rng).round()).astype(np.int64) for h in (prompts, outputs))
+    return Workload(arrival - arrival[0], prompt, output, np.zeros_like(prompt))
+
+
+def hit_rate(observation: Observation) -> float:
+    queries = observation.total("prefix_queries")
+    return min(1.0, (observation.total("prefix_hits") or 0) / queries) if queries else 0.0
