@@ -53,5 +53,5 @@ retune: rig
 	$(BIN)/python -m benchmarks.retune $(if $(TRACE),--trace $(TRACE)) $(CASES)
 
 lock:
-	$(BIN)/uv pip compile --quiet --no-header --no-annotate --universal --python-version 3.11 --extra dev \
+	$(BIN)/uv pip compile --quiet --no-header --no-annotate --python-version 3.11 --extra dev \
 		pyproject.toml -o requirements.lock

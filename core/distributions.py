@@ -11,7 +11,7 @@ from ddsketch.mapping import LogarithmicMapping
 ACCURACY = 0.005
 QUANTILES = (0.5, 0.9, 0.95, 0.99)
 _MAPPING = LogarithmicMapping(ACCURACY)
-_GAMMA = (1 + ACCURACY) / (1 - ACCURACY)
+GAMMA = (1 + ACCURACY) / (1 - ACCURACY)
 _SMALLEST = 1e-9
 _ZERO_KEY = _MAPPING.key(_SMALLEST) - 1
 
@@ -73,7 +73,7 @@ class Sketch:
         key = keys[min(bisect_left(reached, nearest_rank(q, self.count)), len(keys) - 1)]
         if key == _ZERO_KEY:
             return Estimate(0.0, 0.0, _SMALLEST)
-        return Estimate(_MAPPING.value(key), _GAMMA ** (key - 1) * (1 - 1e-12), _GAMMA**key * (1 + 1e-12))
+        return Estimate(_MAPPING.value(key), GAMMA ** (key - 1) * (1 - 1e-12), GAMMA**key * (1 + 1e-12))
 
     def to_histogram(self, edges: tuple[float, ...]) -> "Histogram":
         counts = [0.0] * (len(edges) + 1)

@@ -25,6 +25,16 @@ def knob_file_text(knobs: Knobs | None) -> str:
     return json.dumps({"version": 1, **(knobs.to_json() if knobs else {})})
 
 
+def parse_knob_file(text: str) -> Knobs | None:
+    """None unless the text sets both knobs."""
+    try:
+        asked = json.loads(text)
+        values = asked["tokenBudget"], asked["batchCap"]
+    except (ValueError, KeyError, TypeError, RecursionError):
+        return None
+    return Knobs(*values) if all(type(value) is int and value > 0 for value in values) else None
+
+
 class Step(NamedTuple):
     """One forward pass."""
 

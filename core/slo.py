@@ -1,9 +1,12 @@
 """The InferenceSLO resource."""
 
+from datetime import datetime
 from itertools import pairwise
 from typing import Annotated, Any, Literal, NamedTuple, Self
 from urllib.parse import urlsplit
+from zoneinfo import ZoneInfo
 
+from cronsim import CronSim, CronSimError
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic.alias_generators import to_camel
 
@@ -50,6 +53,24 @@ def _rising(targets: dict[str, float]) -> dict[str, float]:
                 f"({format_duration(targets[lower])}); raise {higher} or lower {lower}"
             )
     return targets
+
+
+def _cron(text: str) -> str:
+    try:
+        if len(text.split()) != 5:
+            raise CronSimError("It needs five fields")
+        CronSim(text, datetime(2000, 1, 1))
+    except CronSimError as error:
+        raise ValueError(f"{text!r} is not a cron expression ({error}); write it like '0 8 * * 1-5'") from None
+    return text
+
+
+def _time_zone(name: str) -> str:
+    try:
+        ZoneInfo(name)
+    except (KeyError, ValueError, OSError):
+        raise ValueError(f"{name!r} is not a time zone; write it like Europe/Berlin") from None
+    return name
 
 
 def _window(seconds: float) -> float:
@@ -126,6 +147,37 @@ class Endpoint(Model):
         return {"url": value} if isinstance(value, str) else value
 
 
+class Launch(Model):
+    token_budget: Count
+    batch_cap: Count
+
+
+class RouterQueue(Model):
+    service: Name
+    port: Annotated[int, Field(strict=True, ge=1, le=65535)]
+    metric: Annotated[str, Field(pattern=r"^[a-zA-Z_:][a-zA-Z0-9_:]*$")]
+
+
+class Schedule(Model):
+    cron: Annotated[str, AfterValidator(_cron)]
+    time_zone: Annotated[str, AfterValidator(_time_zone)] = "UTC"
+    duration: Duration
+    min_replicas: Count | None = None
+    pool: Name | None = None
+    freeze_knobs: Annotated[bool, Field(strict=True)] = False
+
+    @model_validator(mode="after")
+    def _does_something(self) -> Self:
+        if not self.min_replicas and not self.freeze_knobs:
+            raise ValueError("does nothing; add minReplicas or freezeKnobs: true")
+        return self
+
+    def covers(self, time: float) -> bool:
+        since = datetime.fromtimestamp(time - self.duration, ZoneInfo(self.time_zone))
+        start = next(CronSim(self.cron, since), None)
+        return start is not None and start.timestamp() <= time
+
+
 class Pool(Model):
     name: Name = "main"
     role: Role = "both"
@@ -136,6 +188,9 @@ class Pool(Model):
     replicas: Range = Range()
     token_budget: Range = Range()
     batch_cap: Range = Range()
+    spare_replicas: Annotated[int, Field(strict=True, ge=0, le=1000)] = 0
+    launch: Launch | None = None
+    router_queue: RouterQueue | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -172,12 +227,16 @@ class Spec(Model):
     headroom: Annotated[float, Field(strict=True, ge=0, le=1)] = 0.15
     gpus: Gpus = Gpus()
     pools: Annotated[tuple[Pool, ...], AfterValidator(_layout)] = (Pool(),)
+    schedules: tuple[Schedule, ...] = ()
 
     @model_validator(mode="after")
     def _affordable(self) -> Self:
         least = sum((pool.replicas.min or 1) * (pool.gpus_per_replica or 1) for pool in self.pools)
         if self.gpus.max and least > self.gpus.max:
             raise ValueError(f"the pools' minimum replicas need {least} GPUs; raise gpus.max or lower replicas.min")
+        for schedule in self.schedules:
+            if schedule.pool not in (None, *(pool.name for pool in self.pools)):
+                raise ValueError(f"a schedule names the pool {schedule.pool}, which is not among pools")
         return self
 
     def pool(self, role: Role) -> Pool:

@@ -23,6 +23,9 @@ _MODELS: dict[object, type[slo.Model]] = {
     "pools": slo.Pool,
     "targetRef": slo.TargetRef,
     "endpoints": slo.Endpoint,
+    "launch": slo.Launch,
+    "routerQueue": slo.RouterQueue,
+    "schedules": slo.Schedule,
 }
 _MESSAGES = {
     "missing": "is required; add it",

@@ -199,7 +199,9 @@ class Control:
             self.idle_since = now
         elif now - self.idle_since > STALL_SECONDS:
             self.stalled = True
-            self._say(f"work waited {STALL_SECONDS:g} s without progress; back at the launch values until new knobs come")
+            self._say(
+                f"work waited {STALL_SECONDS:g} s without progress; back at the launch values until new knobs come"
+            )
 
     def poll(self) -> None:
         if self.knob_file is None or not self.active:

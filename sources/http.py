@@ -6,13 +6,14 @@ from collections.abc import Mapping
 import httpx
 
 from phasetune.errors import InputError
+from phasetune.slo import http_url
 
 TIMEOUT_SECONDS = 5.0
 MAX_BODY_BYTES = 64 << 20
 
 
-class NotFoundError(InputError):
-    pass
+class RefusedError(InputError):
+    """The server is there, and will not serve this."""
 
 
 def fetch(
@@ -33,7 +34,7 @@ def fetch(
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         raise InputError(f"{shown}: cannot be read: {error}") from None
     if not response.is_success:
-        kind = NotFoundError if response.status_code == 404 else InputError
+        kind = RefusedError if response.is_client_error else InputError
         raise kind(f"{shown}: answered {response.status_code}: {body[:200].decode(errors='replace')!r}")
     return bytes(body)
 
@@ -46,3 +47,19 @@ def without_password(url: str) -> str:
 
 def base_url(url: str) -> str:
     return url.rstrip("/").removesuffix("/metrics").removesuffix("/v1")
+
+
+def is_url(text: str) -> bool:
+    return text.startswith(("http://", "https://"))
+
+
+def checked_url(text: str) -> str:
+    try:
+        return http_url(text)
+    except ValueError as error:
+        raise InputError(str(error)) from None
+
+
+def new_client() -> httpx.Client:
+    """Engines are near. A proxy from the environment would only be in the way."""
+    return httpx.Client(trust_env=False)

@@ -1,4 +1,4 @@
-"""Saved scrapes and traces of one engine, as one observation."""
+"""Saved scrapes and traces, as observations."""
 
 import re
 from itertools import islice, pairwise
@@ -39,18 +39,39 @@ def split_sources(paths: list[Path]) -> tuple[list[Path], list[Path]]:
     return scrapes, traces
 
 
-def read_saved(paths: list[Path], interval: float | None, model: str | None, notes: list[str]) -> Observation:
+def read_saved(paths: list[Path], interval: float | None, model: str | None, notes: list[str]) -> list[Observation]:
+    """One observation for each engine. Scrapes in different folders, or traces of the same time, are different engines."""
     scrapes, traces = split_sources(paths)
-    requests: list[Request] = []
+    folders: dict[Path, list[Path]] = {}
+    for path in scrapes:
+        folders.setdefault(path.parent, []).append(path)
     seen: set[int] = set()
+    logs: list[tuple[Path, list[Request]]] = []
     for path in traces:
         trace = read_trace(path, seen)
-        requests += trace.requests
         notes += trace.notes
-    observation = observe_requests(str(paths[0]), sorted(requests, key=lambda request: request.arrival))
-    if scrapes:
-        observation.merge(read_scrapes(scrapes, interval, model, notes))
-    return observation
+        same = next(
+            (earlier for _, earlier in logs if len(folders) == 1 or not _concurrent(earlier, trace.requests)), None
+        )
+        if same is None:
+            logs.append((path, trace.requests))
+        else:
+            same += trace.requests
+    engines = [observe_requests(str(path), sorted(requests, key=lambda r: r.arrival)) for path, requests in logs]
+    for index, (folder, files) in enumerate(folders.items()):
+        if index == len(engines):
+            engines.append(Observation(name=str(folder if len(files) > 1 else files[0])))
+        engines[index].merge(read_scrapes(files, interval, model, notes))
+    return engines
+
+
+def _concurrent(first: list[Request], second: list[Request]) -> bool:
+    """Rotated files of one engine overlap only at their ends."""
+    spans = [(min(times), max(times)) for each in (first, second) if (times := [r.arrival for r in each if r.ttft])]
+    if len(spans) < 2:
+        return False
+    (start, end), (other_start, other_end) = spans
+    return min(end, other_end) - max(start, other_start) > min(end - start, other_end - other_start) / 2
 
 
 def read_scrapes(paths: list[Path], interval: float | None, model: str | None, notes: list[str]) -> Observation:

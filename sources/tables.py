@@ -75,7 +75,14 @@ def row_requests(rows: Iterable[Row], source: str) -> list[Request]:
     # Mooncake's timestamps are milliseconds.
     unit = 1e-3 if {"inputlength", "timestamp"} <= set(map(_plain, first[1])) else 1.0
     table = [
-        (line, {field: cell for name, cell in row.items() if (field := _FIELDS.get(_plain(name))) and not cells.blank(cell)})
+        (
+            line,
+            {
+                field: cell
+                for name, cell in row.items()
+                if (field := _FIELDS.get(_plain(name))) and not cells.blank(cell)
+            },
+        )
         for line, row in chain([first], rows)
     ]
     arrivals = _arrivals(table, unit, source)
@@ -98,7 +105,9 @@ def _arrivals(table: list[Row], unit: float, source: str) -> list[float]:
     if len(queued) == len(table) and not all("arrival" in values for _, values in table):
         return list(queued.values())
     stated = _times(table, unit, source)
-    offset = max((time - queued[line] for (line, _), time in zip(table, stated, strict=True) if line in queued), default=0)
+    offset = max(
+        (time - queued[line] for (line, _), time in zip(table, stated, strict=True) if line in queued), default=0
+    )
     return [queued[line] + offset if line in queued else time for (line, _), time in zip(table, stated, strict=True)]
 
 
@@ -139,7 +148,11 @@ def _request(row: Row, arrival: float, source: str) -> Request:
         if times != sorted(times):
             raise InputError(f"{source}:{line}: queued_ts, scheduled_ts, first_token_ts and last_token_ts must rise")
         return request._replace(
-            ttft=first - queued, queue=scheduled - queued, prefill=first - scheduled, decode=last - first, e2e=last - queued
+            ttft=first - queued,
+            queue=scheduled - queued,
+            prefill=first - scheduled,
+            decode=last - first,
+            e2e=last - queued,
         )
     if "ttft" in values and "e2e" in values:
         ttft, e2e = (_cell(row, phase, cells.number, source) for phase in ("ttft", "e2e"))

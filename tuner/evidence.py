@@ -14,7 +14,7 @@ from phasetune.tuner.profile import Profile
 from phasetune.tuner.twin.simulate import Outcome, one_pool, simulate
 from phasetune.tuner.workload import Floats, Workload, hit_rate, workload_from_scrapes
 
-MIN_STEPS = 200
+MIN_STEPS = 120
 MIN_REQUESTS = 10
 MAX_REQUESTS = 3000
 # Below this, a difference in waiting is the luck of where in a step a request arrived.
@@ -28,6 +28,13 @@ class Run:
     cached_prefix: int = 0
     windowed: bool = False
     """Cut from a longer run, so the oldest and newest requests shared the GPU with ones that are not listed."""
+    kv_tokens: int | None = None
+    """Where runs differ in it."""
+
+    def simulate(self, profile: Profile, workload: Workload) -> Outcome:
+        if self.kv_tokens not in (None, profile.engine.kv_tokens):
+            profile = profile.but(engine=profile.engine.but(kv_tokens=self.kv_tokens))
+        return simulate(profile, workload, one_pool(self.knobs))
 
 
 @dataclass(frozen=True)
@@ -43,7 +50,7 @@ class Evidence:
     """A first guess at the time of a small step."""
 
     def replay(self, profile: Profile) -> Outcome | None:
-        return None if self.workload is None else simulate(profile, self.workload, one_pool(self.run.knobs))
+        return None if self.workload is None else self.run.simulate(profile, self.workload)
 
 
 def observed_workload(observation: Observation, cached_prefix: int = 0) -> tuple[Workload | None, list[Request]]:
@@ -56,8 +63,7 @@ def observed_workload(observation: Observation, cached_prefix: int = 0) -> tuple
         workload, requests = workload_from_scrapes(observation), []
     if workload is not None and cached_prefix:
         workload = replace(workload, shared_prefix=cached_prefix)
-    elif workload is not None and workload.prefix_blocks is None and not observation.total("preemptions"):
-        # Preempted requests hit their own blocks, which would pass for a shared prefix.
+    elif workload is not None and workload.prefix_blocks is None:
         workload = workload.with_hit_rate(hit_rate(observation))
     return workload, requests
 
@@ -131,7 +137,7 @@ def _request_residuals(run: Run, workload: Workload, requests: list[Request]) ->
     decode = np.array([request.decode for request in timed if request.tpot])
 
     def residuals(profile: Profile) -> Floats:
-        outcome = simulate(profile, workload, one_pool(run.knobs))
+        outcome = run.simulate(profile, workload)
         twin_first = outcome.samples("queue") + outcome.samples("prefill") if inner else outcome.samples("ttft")
         waits = np.log((twin_first[rows] + WAIT_NOISE_SECONDS) / (first + WAIT_NOISE_SECONDS))
         return np.concatenate([waits, np.log(outcome.samples("decode")[rows[decoding]] / decode)])
@@ -146,7 +152,7 @@ def _scrape_residuals(run: Run, workload: Workload) -> Callable[[Profile], Float
     loads = [workload, *(replace(workload, arrival=draw.arrival) for draw in draws if draw is not None)]
 
     def residuals(profile: Profile) -> Floats:
-        outcomes = [simulate(profile, load, one_pool(run.knobs)) for load in loads]
+        outcomes = [run.simulate(profile, load) for load in loads]
         parts = []
         for phase, weight in (("itl", 4), ("tpot", 2), ("prefill", 2), ("ttft", 1), ("queue", 0.5)):
             if phase in histograms:

@@ -62,7 +62,9 @@ class Workload:
         return replace(self, cached=(self.prompt * share).astype(np.int64), prefix_blocks=None)
 
     def _picked(self, rows: Any, arrival: Floats) -> "Workload":
-        return Workload(arrival - arrival[0], self.prompt[rows], self.output[rows], self.cached[rows], self.shared_prefix)
+        return Workload(
+            arrival - arrival[0], self.prompt[rows], self.output[rows], self.cached[rows], self.shared_prefix
+        )
 
     def share(self, replicas: int, size: int) -> "Workload":
         """About `size` requests of what one of `replicas` engines gets, in turn with the others.
@@ -85,6 +87,15 @@ class Workload:
         return self._picked(rows, np.cumsum(np.tile(turns[order], repeats)))
 
 
+def chained(workloads: Sequence[Workload]) -> Workload:
+    """Several engines' traffic, one after the other, as one engine's."""
+    starts = np.cumsum([0.0, *(each.seconds for each in workloads)])
+    arrival = np.concatenate([each.arrival + start for each, start in zip(workloads, starts, strict=False)])
+    columns = (np.concatenate([getattr(each, name) for each in workloads]) for name in ("prompt", "output", "cached"))
+    prompt, output, cached = columns
+    return Workload(arrival, prompt, output, cached, workloads[0].shared_prefix)
+
+
 def _lengths(histogram: Histogram, count: int, rng: np.random.Generator) -> Floats:
     grid = (np.arange(200) + 0.5) / 200
     spread = np.interp((np.arange(count) + 0.5) / count, grid, [histogram.quantile(q).value for q in grid])
@@ -99,10 +110,17 @@ def workload_from_scrapes(observation: Observation, seed: int = 0) -> Workload |
         return None
     rng = np.random.default_rng(seed)
     arrival = np.sort(np.concatenate([end - seconds * rng.random(round(count)) for end, seconds, count in timed]))
-    prompt, output = (np.maximum(1, _lengths(h, len(arrival), rng).round()).astype(np.int64) for h in (prompts, outputs))
+    prompt, output = (
+        np.maximum(1, _lengths(h, len(arrival), rng).round()).astype(np.int64) for h in (prompts, outputs)
+    )
     return Workload(arrival - arrival[0], prompt, output, np.zeros_like(prompt))
 
 
 def hit_rate(observation: Observation) -> float:
-    queries = observation.total("prefix_queries")
-    return min(1.0, (observation.total("prefix_hits") or 0) / queries) if queries else 0.0
+    """The share of prompt tokens that the engine did not compute: cached, or sent by a prefill engine."""
+    queries, prompt = observation.total("prefix_queries"), observation.total("prompt_tokens")
+    hits = (observation.total("prefix_hits") or 0) / queries if queries else 0.0
+    # In some versions, preempted requests that find their own blocks again count as hits.
+    if observation.total("preemptions") and prompt and queries and queries > 1.02 * prompt:
+        hits = 0.0
+    return min(1.0, hits + ((observation.total("transferred_tokens") or 0) / prompt if prompt else 0.0))

@@ -14,6 +14,9 @@ NONE = -1
 GAP_SMALLEST, GAP_GROWTH, GAP_BINS = 1e-4, 1.005, 3700
 _GAP_SCALE = 1 / math.log(GAP_GROWTH)
 
+FORMULA = np.zeros((0, 0))
+CURVE_KNOTS = 2.0 ** (np.arange(160) / 4)
+
 REQUEST = np.dtype(
     [(name, np.float64) for name in ("ready", "seen", "scheduled", "first", "last", "credit")]
     + [(name, np.int32) for name in ("prompt", "output", "cached", "shared", "computed", "produced", "blocks")]
@@ -23,7 +26,7 @@ REQUEST = np.dtype(
 )
 ENGINE = np.dtype(
     [(name, np.float64) for name in ("decide_at", "busy_until", "gap_seconds")]
-    + [(name, np.int64) for name in ("running", "head", "tail", "unseen", "unfinished")]
+    + [(name, np.int64) for name in ("running", "head", "tail", "unseen", "unfinished", "random")]
     # Free blocks are blank, or wait in a queue with their content until they are evicted.
     + [(name, np.int64) for name in ("blank", "evictable", "evicted")]
     + [(name, np.int64) for name in ("steps", "preemptions", "peak_tokens", "peak_running", "peak_context")],
@@ -47,6 +50,9 @@ class Config(NamedTuple):
     prefix_caching: bool
     draft_tokens: int
     accepted_tokens: float
+    curves: Any = FORMULA
+    """Emulated GPUs put measured curves in the formula's place: seconds by tokens, cached tokens and pairs."""
+    noise: float = 0.0
 
 
 @njit(inline="always")
@@ -74,15 +80,27 @@ def _blocks_for(request: Any, tokens: int, config: Config) -> int:
 
 
 @njit(inline="always")
+def _on_curve(curve: Any, amount: float) -> float:
+    place = min(4 * math.log2(max(amount, 1.0)), len(curve) - 1.001)
+    return float(curve[int(place)] + (place % 1) * (curve[int(place) + 1] - curve[int(place)]))
+
+
+@njit(inline="always")
 def _run_step(engine: Any, config: Config, tokens: int, context: int, pairs: float, log: Any) -> None:
     start = max(engine.decide_at, engine.busy_until)
-    compute = max(config.weights, config.per_token * tokens)
-    attention = config.per_cached_token * context + config.per_attention_pair * pairs
-    engine.busy_until = start + config.fixed + compute + attention
+    if len(config.curves):
+        seconds = _on_curve(config.curves[0], tokens) + _on_curve(config.curves[1], context)
+        seconds += _on_curve(config.curves[2], pairs)
+        engine.random = (engine.random * 1103515245 + 12345) % 2**31
+        seconds *= 1 + config.noise * (engine.random / 2**30 - 1)
+    else:
+        seconds = config.fixed + max(config.weights, config.per_token * tokens)
+        seconds += config.per_cached_token * context + config.per_attention_pair * pairs
+    engine.busy_until = start + seconds
     engine.decide_at = start if config.asynchronous else engine.busy_until
-    if engine.steps < len(log):
-        log[engine.steps, 0], log[engine.steps, 1] = engine.busy_until, tokens
-        log[engine.steps, 2], log[engine.steps, 3] = context, pairs
+    if len(log):
+        row = engine.steps % len(log)
+        log[row, 0], log[row, 1], log[row, 2], log[row, 3] = seconds, tokens, context, pairs
     engine.steps += 1
 
 
@@ -132,7 +150,9 @@ def _admit(engine: Any, request: Any, budget: int, config: Config) -> int:
 
 
 @njit(inline="always")
-def _coast(engine: Any, requests: Any, running: Any, config: Config, steps: int, until: float, gaps: Any, log: Any) -> None:
+def _coast(
+    engine: Any, requests: Any, running: Any, config: Config, steps: int, until: float, gaps: Any, log: Any
+) -> None:
     """Up to `steps` steps in which every request decodes and nothing else happens, each at constant cost."""
     count, context, done = engine.running, 0, 0
     steps = min(steps, (engine.blank + engine.evictable) // count * config.block_size)
@@ -159,7 +179,7 @@ def _coast(engine: Any, requests: Any, running: Any, config: Config, steps: int,
 
 # It allocates nothing, and counting references to its arrays would take most of its time.
 @njit(cache=True, nogil=True, _nrt=False)
-def _advance(
+def advance(
     engine: Any, requests: Any, running: Any, answering: Any, config: Config, until: float, gaps: Any, log: Any
 ) -> None:
     """Takes every scheduling decision that falls before `until`."""
@@ -258,6 +278,19 @@ def _advance(
             _coast(engine, requests, running, config, least_left - 1, until, gaps, log)
 
 
+@njit(inline="always")
+def enqueue(engine: Any, requests: Any, index: int) -> None:
+    requests[index].next, requests[index].scheduled = NONE, -1.0
+    if engine.head == NONE:
+        engine.head = index
+    else:
+        requests[engine.tail].next = index
+    engine.tail = index
+    engine.unfinished += 1
+    if engine.unseen == NONE:
+        engine.unseen = index
+
+
 @njit(cache=True, nogil=True)
 def run_pool(requests: Any, engines: Any, routes: Any, config: Config, gaps: Any, log: Any) -> None:
     """Serves `requests`, sorted by `ready`. A route of NONE goes to the engine with the fewest requests."""
@@ -272,21 +305,12 @@ def run_pool(requests: Any, engines: Any, routes: Any, config: Config, gaps: Any
         if route == NONE:
             for turn in range(len(engines)):
                 number = (index + turn) % len(engines)
-                _advance(engines[number], requests, running[number], answering, config, requests[index].ready, gaps, log)
+                advance(engines[number], requests, running[number], answering, config, requests[index].ready, gaps, log)
                 if route == NONE or engines[number].unfinished < engines[route].unfinished:
                     route = number
-        engine = engines[route]
-        requests[index].next, requests[index].scheduled = NONE, -1.0
-        if engine.head == NONE:
-            engine.head = index
-        else:
-            requests[engine.tail].next = index
-        engine.tail = index
-        engine.unfinished += 1
-        if engine.unseen == NONE:
-            engine.unseen = index
+        enqueue(engines[route], requests, index)
     for number in range(len(engines)):
-        _advance(engines[number], requests, running[number], answering, config, np.inf, gaps, log)
+        advance(engines[number], requests, running[number], answering, config, np.inf, gaps, log)
 
 
 @njit(cache=True, nogil=True)

@@ -127,7 +127,9 @@ def simulate(
     prompts_only = replace(workload, output=np.ones_like(workload.output))
     prefill = _serve(profile, prompts_only, ready, layout[0], router, log_steps)
     # The decode engine receives the prompt's KV, and computes the last token again for its own first output.
-    ready = prefill.requests["first"] + traits.front_end_seconds + traits.kv_transfer_seconds_per_token * workload.prompt
+    ready = (
+        prefill.requests["first"] + traits.front_end_seconds + traits.kv_transfer_seconds_per_token * workload.prompt
+    )
     order = np.argsort(ready, kind="stable")
     prompt = workload.prompt[order]
     handed = Workload(ready[order], prompt, workload.output[order], prompt - 1, workload.shared_prefix)
@@ -147,7 +149,9 @@ def longest_request(workload: Workload) -> int:
     return int((workload.prompt + workload.output).max())
 
 
-def _serve(profile: Profile, load: Workload, ready: Floats, pool: PoolSetting, router: Router, log_steps: int) -> Served:
+def _serve(
+    profile: Profile, load: Workload, ready: Floats, pool: PoolSetting, router: Router, log_steps: int
+) -> Served:
     traits, size = profile.engine, profile.engine.block_size
     shared = load.shared_prefix // size * size
     # vLLM keeps one block back as a placeholder.

@@ -1,0 +1,78 @@
+"""What the commands share: options, output and the way that bad input ends a command."""
+
+import functools
+import json
+import math
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, ParamSpec
+
+import typer
+
+P = ParamSpec("P")
+MOST = 10**9
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, with times in seconds.")]
+SloFile = Annotated[Path | None, typer.Option("--slo", metavar="FILE", help="Judge against this InferenceSLO.")]
+SloName = Annotated[str | None, typer.Option("--name", help="Which InferenceSLO, if the file holds several.")]
+Model = Annotated[str | None, typer.Option(help="Only this model, where an engine serves several.")]
+Interval = Annotated[str | None, typer.Option(metavar="DURATION", help="Time between saved scrapes, like 10s.")]
+Seed = Annotated[int, typer.Option(min=0, max=MOST, help="The same seed gives the same result.")]
+
+
+def count_option(help: str, least: int = 1, most: int = MOST) -> Any:
+    return typer.Option(metavar="N", min=least, max=most, help=help)
+
+
+def number_option(help: str, least: float = 0.0, most: float = MOST) -> Any:
+    def finite(value: float | None) -> float | None:
+        if value is not None and math.isnan(value):
+            raise typer.BadParameter("must be a number")
+        return value
+
+    return typer.Option(metavar="X", min=least, max=most, help=help, callback=finite)
+
+
+def friendly(command: Callable[P, None]) -> Callable[P, None]:
+    @functools.wraps(command)
+    def run(*args: P.args, **kwargs: P.kwargs) -> None:
+        from phasetune.errors import InputError
+
+        try:
+            command(*args, **kwargs)
+        except InputError as error:
+            say(str(error))
+            raise typer.Exit(2) from None
+
+    return run
+
+
+def printable(text: str) -> str:
+    """Names come from other systems, and must not steer the terminal."""
+    return "".join(letter if letter.isprintable() or letter == "\n" else "?" for letter in text)
+
+
+def say(text: str) -> None:
+    print(printable(text), file=sys.stderr)
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2, allow_nan=False))
+
+
+def seconds(text: str, flag: str) -> float:
+    """On the command line, a bare number is seconds."""
+    from phasetune.errors import InputError
+    from phasetune.units import parse_duration
+
+    try:
+        return parse_duration(f"{text}s" if text.replace(".", "", 1).isdecimal() else text)
+    except InputError as error:
+        raise InputError(f"{flag}: {error}") from None
+
+
+def log_to_stderr() -> None:
+    import logging
+
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
+    logging.getLogger("phasetune").setLevel(logging.INFO)

@@ -1,0 +1,68 @@
+"""`demo` and `replay`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from phasetune.cli.common import Json, Seed, SloFile, SloName, number_option, print_json, say
+
+
+def demo(
+    html: Annotated[Path, typer.Option(metavar="FILE", help="Where to write the page.")] = Path("phasetune-demo.html"),
+    seed: Seed = 0,
+    as_json: Json = False,
+) -> None:
+    """Watch the whole loop on an emulated fleet. Needs no GPU and no cluster."""
+    say("Running 45 minutes of an emulated fleet in virtual time. The first run compiles the twin.")
+    from phasetune.lab.demo import run_demo
+    from phasetune.sources.files import write_text
+
+    story = run_demo(seed)
+    print_json(story.to_json()) if as_json else print(story.to_text())
+    write_text(html, story.to_html())
+    say(f"\nPlots are in {html}")
+
+
+def replay(
+    trace: Annotated[Path, typer.Argument(metavar="TRACE")],
+    url: Annotated[str, typer.Argument(metavar="URL", help="An OpenAI-compatible server that is yours to load.")],
+    model: Annotated[str | None, typer.Option(help="Default: the first that the server lists.")] = None,
+    start: Annotated[float, number_option("The second of the trace to start at.")] = 0.0,
+    end: Annotated[float | None, number_option("The second of the trace to end at.")] = None,
+    load: Annotated[float, number_option("Send this many times as fast.", 1e-3, 1e4)] = 1.0,
+    output: Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="Save as a trace.")] = None,
+    slo: SloFile = None,
+    name: SloName = None,
+    as_json: Json = False,
+) -> None:
+    """Send a trace to a server, open loop, and measure at the client. OPENAI_API_KEY is used if set."""
+    import asyncio
+    import json
+    import math
+    import os
+
+    from phasetune.cli.show import report_json, show
+    from phasetune.errors import InputError
+    from phasetune.lab import replay as replayer
+    from phasetune.sources.files import read_slo, write_text
+    from phasetune.sources.http import checked_url
+    from phasetune.sources.traces import read_trace
+    from phasetune.tuner.pairs import Service
+
+    spec, read = read_slo(slo, name).spec if slo else None, read_trace(trace)
+    requests = replayer.excerpt(read.requests, start, math.inf if end is None else end, load) if read.requests else []
+    if not requests:
+        raise InputError(f"{trace}: has no request between --start and --end")
+    say(f"Sending {len(requests):,} requests over {requests[-1].arrival:.0f} s")
+    result = asyncio.run(replayer.replay(checked_url(url), requests, model, os.environ.get("OPENAI_API_KEY")))
+    notes = read.notes + [f"{count} failed: {error}" for error, count in result.errors.most_common(5)]
+    if result.worst_lag > 0.25:
+        notes.append(f"the client fell {result.worst_lag:.2f} s behind its schedule, so it may be the bottleneck")
+    observation = result.observation()
+    document = report_json(Service({"both": [observation]}), spec, notes, None, None, None)
+    del document["diagnosis"]  # A client cannot tell queueing from prefill.
+    show(document | {"evidence": ["client"], "failed": result.errors.total()}, as_json)
+    if output:
+        fields = ("arrival", "prompt_tokens", "output_tokens", "ttft", "e2e", "failed")
+        write_text(output, "".join(json.dumps({f: getattr(r, f) for f in fields}) + "\n" for r in observation.requests))

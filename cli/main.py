@@ -1,0 +1,45 @@
+"""The `phasetune` command."""
+
+from typing import Annotated
+
+import typer
+
+from phasetune import __version__
+from phasetune.cli import control, lab, observe, planning, sidecar
+from phasetune.cli.common import friendly
+
+# Rich's help layout alone would take longer to load than all the rest.
+app = typer.Typer(rich_markup_mode=None, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+for command in (
+    lab.demo,
+    control.validate,
+    observe.report,
+    observe.top,
+    sidecar.exporter,
+    sidecar.install_scheduler,
+    planning.calibrate,
+    planning.predict,
+    planning.plan,
+    control.run,
+    lab.replay,
+):
+    app.command()(friendly(command))
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        print(f"phasetune {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Shows which phase of a request breaks a vLLM latency SLO, and holds the SLO on the fewest GPUs."""
+
+
+def main() -> None:
+    app(prog_name="phasetune")

@@ -1,0 +1,117 @@
+"""`report` and `top`."""
+
+from typing import Annotated
+
+import typer
+
+from phasetune.cli.common import Interval, Json, Model, SloFile, SloName, count_option, number_option, seconds
+
+Prefill = Annotated[list[str] | None, typer.Option(metavar="SOURCE", help="Of the prefill pool; may be repeated.")]
+Decode = Annotated[list[str] | None, typer.Option(metavar="SOURCE", help="Of the decode pool; may be repeated.")]
+Budget = Annotated[int | None, count_option("The engine's --max-num-batched-tokens, for the diagnosis.")]
+Cap = Annotated[int | None, count_option("The engine's --max-num-seqs, for the diagnosis.")]
+Price = Annotated[float | None, number_option("Of one GPU. Default: the SLO's gpus.pricePerHour.")]
+
+
+def report(
+    sources: Annotated[list[str] | None, typer.Argument(metavar="SOURCE...", help="URLs, traces or scrapes.")] = None,
+    slo: SloFile = None,
+    name: SloName = None,
+    token_budget: Budget = None,
+    batch_cap: Cap = None,
+    prefill: Prefill = None,
+    decode: Decode = None,
+    interval: Interval = None,
+    watch: Annotated[str | None, typer.Option(metavar="DURATION", help="Watch URLs for this long first.")] = None,
+    prometheus: Annotated[str | None, typer.Option(metavar="URL", help="Read from this Prometheus server.")] = None,
+    start: Annotated[
+        str, typer.Option("--from", metavar="TIME", help="With --prometheus: a time, or how long ago.")
+    ] = "1h",
+    end: Annotated[str, typer.Option("--to", metavar="TIME", help="With --prometheus.")] = "now",
+    label: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=VALUE", help="With --prometheus: which series.")
+    ] = None,
+    model: Model = None,
+    price_per_hour: Price = None,
+    as_json: Json = False,
+) -> None:
+    """Show where requests spend their time, the SLO's verdict, and why.
+
+    A source is an engine's or a sidecar's URL, a trace file, or saved scrapes. With --prometheus there are no
+    sources, and --prefill and --decode each take a NAME=VALUE label.
+    """
+    from phasetune.cli.inputs import Sources, by_role, from_prometheus
+    from phasetune.cli.show import report_json, show
+    from phasetune.errors import InputError
+    from phasetune.sources.files import read_slo
+    from phasetune.tuner.pairs import Service
+
+    spec = read_slo(slo, name).spec if slo else None
+    reading = Sources(seconds(interval, "--interval") if interval else None, model, spec.window if spec else 300.0)
+    reading.watch = seconds(watch, "--watch") if watch else None
+    if prometheus and sources:
+        raise InputError("give sources or --prometheus, not both; choose series with --label NAME=VALUE")
+    if prometheus:
+        roles = by_role(None, prefill, decode) if prefill or decode else None
+        pools = from_prometheus(prometheus, start, end, label or [], roles, model)
+    else:
+        pools = reading.read(by_role(sources, prefill, decode))
+    show(report_json(Service(pools), spec, reading.notes, token_budget, batch_cap, price_per_hour), as_json)
+
+
+def top(
+    urls: Annotated[list[str] | None, typer.Argument(metavar="URL...", help="Engines or sidecars.")] = None,
+    slo: SloFile = None,
+    name: SloName = None,
+    token_budget: Budget = None,
+    batch_cap: Cap = None,
+    prefill: Prefill = None,
+    decode: Decode = None,
+    window: Annotated[str, typer.Option(metavar="DURATION", help="How far back the figures reach.")] = "1m",
+    interval: Annotated[str, typer.Option(metavar="DURATION", help="Between refreshes.")] = "2s",
+    count: Annotated[int | None, count_option("Stop after this many refreshes.")] = None,
+    model: Model = None,
+    price_per_hour: Price = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object after --count refreshes (1).")] = False,
+) -> None:
+    """The same as report, live in the terminal."""
+    import contextlib
+    import itertools
+    import logging
+    import time
+
+    from rich.console import Group
+    from rich.live import Live
+
+    from phasetune.cli.inputs import by_role
+    from phasetune.cli.show import engines_table, line, rendered, report_json, show
+    from phasetune.exporters.client import Reader
+    from phasetune.sources.files import read_slo
+    from phasetune.sources.http import checked_url, new_client
+    from phasetune.tuner.pairs import Service
+
+    logging.getLogger("phasetune").setLevel(logging.CRITICAL)  # Problems show among the notes.
+    spec = read_slo(slo, name).spec if slo else None
+    reach, pause, client = seconds(window, "--window"), seconds(interval, "--interval"), new_client()
+    readers = {
+        role: [Reader(checked_url(url), client, model=model, window=reach) for url in dict.fromkeys(given)]
+        for role, given in by_role(urls, prefill, decode).items()
+    }
+
+    def look() -> Service:
+        return Service({role: [reader.read(reach) for reader in pool] for role, pool in readers.items()})
+
+    if as_json:
+        look()
+        time.sleep(pause * (count or 1))
+        show(report_json(look(), spec, [], token_budget, batch_cap, price_per_hour), as_json)
+        return
+    with Live(auto_refresh=False) as live, contextlib.suppress(KeyboardInterrupt):
+        for refresh in range(count) if count else itertools.count():
+            time.sleep(pause * bool(refresh))
+            service = look()
+            document = report_json(service, spec, [], token_budget, batch_cap, price_per_hour)
+            notes = [line(f"note: {note}", "dim") for note in document["notes"]]
+            live.update(
+                Group(engines_table(service), line(f"\nThe last {window}"), rendered(document), *notes), refresh=True
+            )

@@ -1,0 +1,121 @@
+"""A plan as JSON, as text and as a page."""
+
+from rich.console import Console
+
+from phasetune.cli.common import print_json, say
+from phasetune.cli.show import Document, line, rendered
+from phasetune.cli.twin import Question, prediction_json
+from phasetune.slo import Spec
+from phasetune.tuner.economics import break_even_tokens_per_second
+from phasetune.tuner.plan import Option, Planner
+from phasetune.units import format_duration
+
+BAR_WIDTH = 20
+
+
+def _option_json(option: Option) -> Document:
+    pools = [
+        {"role": p.role, "replicas": p.replicas, **p.knobs.to_json(), "flags": p.knobs.flags()} for p in option.layout
+    ]
+    return {
+        "layout": option.name,
+        "feasible": option.feasible,
+        "gpus": option.gpus,
+        "pools": pools,
+        "headroom": option.headroom,
+        "binds": option.binds,
+        "requestsPerSecondPerGpu": option.per_gpu,
+    }
+
+
+def plan_json(spec: Spec, question: Question, seed: int, api_price: float | None) -> Document:
+    """A file that declares its pools gets a plan for them. Otherwise the plan is the winning layout's."""
+    planner = Planner(spec, question.profile, question.workload, question.router, seed)
+    options = planner.options()
+    declared = [each for each in options if "pools" in spec.model_fields_set and len(each.layout) == len(spec.pools)]
+    chosen = (declared or options)[0]
+    document = _option_json(chosen) | prediction_json(question, chosen.layout, spec)
+    document |= {"winner": options[0].name, "layouts": [_option_json(each) for each in options]}
+    document["tradeOff"] = [
+        {"tokenBudget": budget, "ttftP95": ttft, "itlP99": itl}
+        for budget, ttft, itl in planner.trade_off(chosen.layout)
+    ]
+    price = spec.gpus.price_per_hour
+    if api_price and price is not None:
+        tokens = break_even_tokens_per_second(price * chosen.gpus, api_price)
+        document["breakEven"] = {"outputTokensPerSecond": tokens, "load": tokens / document["outputTokensPerSecond"]}
+    elif api_price:
+        document["notes"].append("--api-price needs gpus.pricePerHour in the SLO")
+    return document
+
+
+def summary(document: Document) -> list[str]:
+    lines = []
+    for option in sorted(document["layouts"], key=lambda each: each["layout"] != document["layout"]):
+        start = "Plan" if option["layout"] == document["layout"] else "Alternative"
+        if option["feasible"]:
+            outlook = f"headroom {option['headroom']:.0%}, after which {option['binds']} breaks first"
+        else:
+            outlook = f"cannot meet the SLO, since {option['binds']} binds; this is the best to be had"
+        lines.append(f"{start}: {option['layout']} on {option['gpus']} GPU(s); {outlook}")
+        lines += [f"  {pool['replicas']} x {pool['role']}: {pool['flags']}" for pool in option["pools"]]
+    first, *others = document["layouts"]
+    for other in others if first["feasible"] else ():
+        margin = (
+            f"{first['gpus']} GPU(s) against {other['gpus']}" if other["feasible"] else "the other cannot meet the SLO"
+        )
+        rates = " against ".join(f"{each['requestsPerSecondPerGpu']:.3g}" for each in (first, other))
+        lines.append(f"{first['layout'].capitalize()} wins: {margin}. At scale, {rates} requests/s per GPU.")
+    if even := document.get("breakEven"):
+        reachable = "" if even["load"] <= 1 + (document["headroom"] or 0) else ", which is more than they can carry"
+        lines.append(
+            f"These GPUs beat the API's price above {even['outputTokensPerSecond']:,.0f} output tokens/s: "
+            f"{even['load']:.0%} of this trace's load{reachable}."
+        )
+    return [
+        *lines,
+        "; ".join(f"{phase} is bound by {bound}" for phase, bound in document["boundBy"].items()).capitalize() + ".",
+    ]
+
+
+def _bars(document: Document) -> list[str]:
+    points = document["tradeOff"]
+    lines = [f"{'budget':>8}  {'TTFT p95':<{BAR_WIDTH + 10}}ITL p99"]
+    for point in points:
+        cells = []
+        for name in ("ttftP95", "itlP99"):
+            longest = max(each[name] for each in points) or 1
+            cells.append(
+                f"{'█' * max(1, round(BAR_WIDTH * point[name] / longest)) + ' ' + format_duration(point[name]):<{BAR_WIDTH + 10}}"
+            )
+        mark = ">" if point["tokenBudget"] == document["pools"][0]["tokenBudget"] else " "
+        lines.append(f"{mark}{point['tokenBudget']:>7}  {''.join(cells)}".rstrip())
+    return lines
+
+
+def show_plan(document: Document, as_json: bool) -> None:
+    if as_json:
+        print_json(document)
+    else:
+        console = Console()
+        console.print(line("\n".join(summary(document)) + "\n"), soft_wrap=True)
+        console.print(rendered(document), line("\n" + "\n".join(_bars(document))))
+    for note in document["notes"]:
+        say(f"note: {note}")
+
+
+def plan_html(name: str, document: Document) -> str:
+    from phasetune.dashboards.pages import render
+    from phasetune.dashboards.plots import Plot, Series
+
+    plots = []
+    for title, key, phase, percentile in (("TTFT p95", "ttftP95", "ttft", "p95"), ("ITL p99", "itlP99", "itl", "p99")):
+        target = next(
+            (o["target"] for o in document["objectives"] if (o["phase"], o["percentile"]) == (phase, percentile)), None
+        )
+        points = [(point["tokenBudget"], point[key]) for point in document["tradeOff"]]
+        marks = [(document["pools"][0]["tokenBudget"], "plan")]
+        plots.append(
+            Plot(title, "token budget", [Series(title, points)], format_duration, target, marks, log_x=True, log_y=True)
+        )
+    return render("plan.html", title=f"Plan for {name}", summary=summary(document), plots=plots, plan=document)

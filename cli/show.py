@@ -1,0 +1,168 @@
+"""Figures as JSON and as terminal tables. `report`, `top`, `predict` and `replay` share one shape."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rich.console import Console, Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from phasetune.cli.common import print_json, printable, say
+from phasetune.distributions import QUANTILES, Distribution, Estimate
+from phasetune.requests import PHASES, phase_label
+from phasetune.slo import Spec
+from phasetune.tuner.diagnosis import diagnose
+from phasetune.tuner.economics import cost_per_million_tokens, good_share, rates
+from phasetune.tuner.pairs import Service
+from phasetune.tuner.verdict import Verdict, judge
+from phasetune.units import format_duration, format_percentile
+
+Document = dict[str, Any]
+_STYLES = {"met": "green", "broken": "bold red", "unknown": "yellow"}
+
+
+def phases_json(phases: Mapping[str, Distribution]) -> Document:
+    return {
+        name: {"count": round(phase.count), "mean": phase.mean}
+        | {format_percentile(q): phase.quantile(q)._asdict() for q in QUANTILES}
+        for name in PHASES
+        if (phase := phases.get(name))
+    }
+
+
+def verdict_json(verdict: Verdict) -> Document:
+    objectives = [
+        {
+            "phase": check.objective.phase,
+            "percentile": format_percentile(check.objective.quantile),
+            "target": check.objective.target,
+            "verdict": check.status,
+            **(check.estimate._asdict() if check.estimate else {}),
+            "text": str(check),
+        }
+        for check in verdict.checks
+    ]
+    return {"verdict": verdict.status, "objectives": objectives, "faults": list(verdict.faults)}
+
+
+def report_json(
+    service: Service, spec: Spec | None, notes: Sequence[str], budget: int | None, cap: int | None, price: float | None
+) -> Document:
+    """`price` is per GPU and hour."""
+    objectives = spec.objectives.all() if spec else ()
+    measured = rates(service)
+    document: Document = {"evidence": service.levels, "phases": phases_json(service.phases)}
+    document |= verdict_json(judge(objectives, service)) if spec else {}
+    document["diagnosis"] = [
+        {"cause": found.cause, "evidence": found.evidence, "next": found.next}
+        for found in diagnose(objectives, service, budget, cap)
+    ]
+    figures = {
+        "requestsPerSecond": measured.arrivals,
+        "promptTokensPerSecond": measured.prompt_tokens,
+        "outputTokensPerSecond": measured.output_tokens,
+        "spanCoverage": service.back.span_coverage if service.back.span_count else None,
+    }
+    price = price if price is not None else spec.gpus.price_per_hour if spec else None
+    if price is not None and measured.output_tokens:
+        per_replica = {role: (spec and spec.pool(role).gpus_per_replica) or 1 for role in service.pools}
+        # An engine that served for part of the time is paid for that part.
+        longest = max(engine.seconds for engine in service.engines)
+        gpus = sum(
+            per_replica[role] * (e.seconds / longest if longest else 1)
+            for role, pool in service.pools.items()
+            for e in pool
+        )
+        figures["costPerMillionTokens"] = cost_per_million_tokens(price * gpus, measured.output_tokens)
+    document |= {name: value for name, value in figures.items() if value is not None}
+    if good := good_share(objectives, service):
+        document["goodShare"] = good._asdict()
+        if measured.arrivals is not None:
+            document["goodput"] = {name: share * measured.arrivals for name, share in good._asdict().items()}
+    return document | {"notes": [*notes, *_notes(service)]}
+
+
+def _notes(service: Service) -> list[str]:
+    notes = [f"{engine.name}: {engine.problem}" for engine in service.engines if engine.problem]
+    for info in dict.fromkeys(engine.engine for engine in service.engines if engine.engine):
+        if info.missing:
+            notes.append(f"the engine does not export {', '.join(info.missing)}")
+        if info.unknown:
+            notes.append(f"metrics that phasetune does not know: {', '.join(info.unknown)}")
+        if len(info.models) > 1:
+            notes.append(f"the figures cover {', '.join(info.models)} together; --model picks one")
+    if service.front.intervals and not service.front.seconds:
+        notes.append("the scrapes carry no time, so there are no rates")
+    if service.split and not service.joined:
+        notes.append("without spans from both pools, TTFT and e2e are bounds on a sum and leave out the router's time")
+    return notes
+
+
+def _cell(figure: Document) -> str:
+    estimate = Estimate(**figure)
+    if estimate.precise:
+        return format_duration(estimate.value)
+    if estimate.high is None:
+        return f"over {format_duration(estimate.low)}"
+    return f"{format_duration(estimate.value)}\n({format_duration(estimate.low)} - {format_duration(estimate.high)})"
+
+
+def _figures(document: Document) -> str:
+    formats = {
+        "requestsPerSecond": "{:.3g} requests/s",
+        "promptTokensPerSecond": "{:,.0f} prompt tokens/s",
+        "outputTokensPerSecond": "{:,.0f} output tokens/s",
+        "spanCoverage": "spans cover {:.0%}",
+        "costPerMillionTokens": "${:.3g} per million output tokens",
+    }
+    parts = [text.format(document[name]) for name, text in formats.items() if name in document]
+    for name, label, text in (("goodShare", "within the objectives:", "{:.1%}"), ("goodput", "goodput", "{:.3g}/s")):
+        if name in document:
+            parts.append(
+                f"{label} " + " to ".join(dict.fromkeys(text.format(document[name][end]) for end in ("low", "high")))
+            )
+    return ", ".join(parts)
+
+
+def line(text: str, style: str = "") -> Text:
+    return Text(printable(text), style)
+
+
+def rendered(document: Document) -> RenderableType:
+    table = Table("phase", box=None, pad_edge=False)
+    names = [format_percentile(q) for q in QUANTILES]
+    for name in ("count", "mean", *names):
+        table.add_column(name, justify="right")
+    for name, phase in document["phases"].items():
+        cells = [_cell(phase[percentile]) for percentile in names]
+        table.add_row(phase_label(name), f"{phase['count']:,}", format_duration(phase["mean"]), *cells)
+    parts: list[RenderableType] = [line(f"Evidence: {', '.join(document['evidence']) or 'none'}", "dim")]
+    parts += [table if document["phases"] else line("No request has been seen."), line(_figures(document))]
+    if "verdict" in document:
+        parts.append(line(f"\nSLO: {document['verdict']}", _STYLES[document["verdict"]]))
+        parts += [
+            line(f"  {each['verdict']:<8}{each['text']}", _STYLES[each["verdict"]]) for each in document["objectives"]
+        ]
+        parts += [line(f"  broken  {fault}", _STYLES["broken"]) for fault in document["faults"]]
+    for found in document.get("diagnosis", []):
+        parts += [line(f"\n{found['cause']}", "bold"), line(f"  {found['evidence']}\n  Next: {found['next']}")]
+    return Group(*parts)
+
+
+def show(document: Document, as_json: bool) -> None:
+    if as_json:
+        print_json(document)
+    else:
+        Console().print(rendered(document))
+    for note in document["notes"]:
+        say(f"note: {note}")
+
+
+def engines_table(service: Service) -> Table:
+    table = Table("engine", "running", "waiting", "KV", "knobs", box=None, pad_edge=False)
+    for engine in service.engines:
+        gauges = engine.intervals[-1].gauges if engine.intervals and not engine.problem else {}
+        shown = (("running", "{:.0f}"), ("waiting", "{:.0f}"), ("kv_usage", "{:.0%}"))
+        cells = [text.format(gauges[name]) if name in gauges else "-" for name, text in shown]
+        table.add_row(line(engine.name), *cells, str(engine.live.knobs) if engine.live else "-")
+    return table

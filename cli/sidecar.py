@@ -1,0 +1,64 @@
+"""What runs beside an engine."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from phasetune.cli.common import Model, log_to_stderr, seconds
+
+
+def exporter(
+    engine: Annotated[str, typer.Option(metavar="URL", help="The engine to scrape.")],
+    listen: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="For /metrics, and spans by HTTP.")
+    ] = "127.0.0.1:9400",
+    listen_grpc: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Also take spans by gRPC.")] = None,
+    live_dir: Annotated[Path | None, typer.Option(metavar="DIR", help="The engine's PHASETUNE_LIVE_DIR.")] = None,
+    window: Annotated[str, typer.Option(metavar="DURATION", help="For the exported percentiles.")] = "5m",
+    interval: Annotated[str, typer.Option(metavar="DURATION", help="Between scrapes of the engine.")] = "1s",
+    forward_spans: Annotated[str | None, typer.Option(metavar="URL", help="A collector: http:// or grpc://.")] = None,
+    push_metrics: Annotated[str | None, typer.Option(metavar="URL", help="A collector, by OTLP over HTTP.")] = None,
+    push_interval: Annotated[str, typer.Option(metavar="DURATION", help="Between pushes.")] = "15s",
+    local_spans_only: Annotated[
+        bool, typer.Option("--local-spans-only", help="Refuse spans from other hosts.")
+    ] = False,
+    model: Model = None,
+) -> None:
+    """Run the sidecar: engine telemetry in, phase percentiles out."""
+    from phasetune.exporters import web
+    from phasetune.exporters.intake import serve_grpc
+    from phasetune.exporters.sidecar import Sidecar
+    from phasetune.exporters.watcher import Watcher
+    from phasetune.sources.http import checked_url, new_client
+
+    log_to_stderr()
+    window_seconds, push_seconds = seconds(window, "--window"), seconds(push_interval, "--push-interval")
+    watcher = Watcher(
+        checked_url(engine), new_client(), live_dir, model, window_seconds, seconds(interval, "--interval")
+    )
+    sidecar = Sidecar(watcher, window_seconds, forward_spans, remote_spans=not local_spans_only)
+    socket = web.listen(listen)
+    grpc_server = serve_grpc(sidecar.intake, listen_grpc) if listen_grpc else None
+    if push_metrics:
+        from phasetune.exporters.push import start_pushing
+
+        start_pushing(sidecar.families, checked_url(push_metrics), push_seconds, sidecar.failures)
+    watcher.start()
+    sidecar.intake.start()
+    try:
+        web.server(sidecar.app()).run([socket])
+    finally:
+        if grpc_server:
+            grpc_server.stop(0)
+
+
+def install_scheduler(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
+    """Copy the live scheduler for a vLLM that lacks phasetune.
+
+    Put DIR on the engine's PYTHONPATH, and start it with --scheduler-cls phasetune_scheduler.LiveScheduler.
+    """
+    from phasetune.engine import scheduler
+    from phasetune.sources.files import write_text
+
+    write_text(folder / "phasetune_scheduler.py", Path(scheduler.__file__).read_text(encoding="utf-8"))

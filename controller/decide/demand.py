@@ -1,0 +1,39 @@
+"""Demand on a pool, in seconds of GPU work a second, so that long prompts and long answers weigh what they cost."""
+
+from collections.abc import Sequence
+
+from phasetune.controller.decide.state import Demand
+from phasetune.observation import Observation, merged
+from phasetune.tuner.economics import pool_rate
+from phasetune.tuner.profile import Profile
+from phasetune.tuner.workload import hit_rate
+
+SAMPLE_SECONDS = 30.0
+
+
+def work(profile: Profile, demand: Demand) -> float:
+    """The GPU time that one average request adds to the steps it is in."""
+    _, _, prompt, cached, output = demand
+    cost, fresh = profile.cost, max(1.0, prompt - cached)
+    return (
+        cost.per_token * (fresh + output - 1)
+        + cost.per_attention_pair * fresh * (prompt - fresh / 2)
+        + cost.per_cached_token * (output - 1) * (prompt + output / 2)
+    )
+
+
+def measure(engines: Sequence[Observation], now: float, seconds: float = SAMPLE_SECONDS) -> Demand | None:
+    """Counts arrivals, refused ones too: the rate of finished requests flattens under overload."""
+    latest = [Observation(intervals=[i for i in each.intervals if (i.end or 0) > now - seconds]) for each in engines]
+    longest = max((each.seconds for each in latest), default=0.0)
+    if not longest or pool_rate(latest, "arrivals") is None:
+        return None
+    whole = merged(Observation(intervals=each.intervals) for each in engines)
+    started, finished = whole.total("first_tokens") or 0, whole.total("finished") or 0
+    lengths = [h for each in engines if (h := each.histograms.get("output_length"))]
+    prompt = (whole.total("prompt_tokens") or 0) / started if started else 0.0
+    output = sum(histogram.total for histogram in lengths) / finished if finished else 1.0
+    # Long answers finish late, so a shift towards them shows first in the tokens being generated.
+    output = max(output, (whole.total("output_tokens") or 0) / max(started, finished, 1), 1.0)
+    rate = sum(each.total("arrivals") or 0 for each in latest) / longest
+    return Demand(round(now, 1), round(rate, 3), round(prompt), round(prompt * hit_rate(whole)), round(output, 1))

@@ -1,0 +1,73 @@
+"""What a target shows the controller, and what the controller asks of it."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from phasetune.knobs import Knobs
+
+Pause = Literal["all", "scale-down"]
+
+
+class Trouble(NamedTuple):
+    reason: str
+    """One CamelCase word, fit for a Kubernetes condition."""
+    message: str
+
+
+@dataclass(frozen=True)
+class Replica:
+    name: str
+    ready: bool = True
+    steerable: bool = False
+    """The target has a way to hand it knobs."""
+    asked: Knobs | None = None
+    """What it has been handed. None asks for its launch values."""
+    launch: Knobs | None = None
+    """From its flags, where the target can read them."""
+    current: bool = True
+    """False for a replica of another identity than its pool's, during a rollout."""
+
+
+@dataclass(frozen=True)
+class PoolView:
+    replicas: tuple[Replica, ...] = ()
+    desired: int = 0
+    """How many are asked for, starting ones included."""
+    identity: str = ""
+    """Image, model, arguments and GPU type. Empty while not known."""
+    scalable: bool = False
+    gpus_per_replica: int = 1
+    startup_seconds: float = 180.0
+    unschedulable: int = 0
+    """Replicas that wait for a GPU which the cluster does not have."""
+    rolling: bool = False
+    router_waiting: float = 0.0
+    keeps_replicas: Trouble | None = None
+    """Why scaling down is not safe."""
+    scaled_by: Trouble | None = None
+    """Who else is in charge of the replica count."""
+    last_scaler: str = ""
+    """Who set the replica count last, if not phasetune."""
+    troubles: tuple[Trouble, ...] = ()
+
+
+@dataclass(frozen=True)
+class Fleet:
+    pools: dict[str, PoolView]
+    pause: Pause | None = None
+
+
+class SetKnobs(NamedTuple):
+    pool: str
+    replica: str
+    knobs: Knobs | None
+
+
+class SetReplicas(NamedTuple):
+    pool: str
+    replicas: int
+    seen: int
+    """The count that the decision was based on. If it has changed since, the action is void."""
+
+
+Action = SetKnobs | SetReplicas

@@ -1,0 +1,145 @@
+"""One pool at one tick: what is known about it, and the record of what is decided."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from phasetune.controller.decide.fleet import Pause, PoolView, Replica, Trouble
+from phasetune.controller.decide.state import Decision, Kind
+from phasetune.knobs import Knobs, LiveStatus
+from phasetune.observation import Observation
+from phasetune.slo import Objective, Pool, Role, Spec
+from phasetune.tuner.pairs import Service
+from phasetune.tuner.verdict import HUNG_SECONDS, Verdict, hung_seconds, judge
+
+RECENT_SECONDS = 60.0
+MIN_SEEN_SECONDS = 10.0
+# In a pair, the hand-over is granted at least the first share of TTFT and at most the second.
+HANDOVER_SHARE = (0.2, 0.5)
+PREFILL_SHARE_OF_E2E = 0.15
+
+
+def pool_objectives(spec: Spec, role: Role, handover_seconds: float) -> tuple[Objective, ...]:
+    """The part of the SLO that a pool answers for. With it, each pool is tuned alone and the ratio follows."""
+    objectives = spec.objectives.all()
+    if role == "both":
+        return objectives
+    if role == "decode":
+        kept = [each for each in objectives if each.phase in ("tpot", "itl")]
+        kept += [e._replace(target=e.target * (1 - PREFILL_SHARE_OF_E2E)) for e in objectives if e.phase == "e2e"]
+        waits = [
+            e._replace(phase="queue", target=e.target * HANDOVER_SHARE[1]) for e in objectives if e.phase == "ttft"
+        ]
+        return tuple(kept + waits) or (Objective("queue", 0.95, 2.0),)
+    kept = [each for each in objectives if each.phase == "queue"]
+    for each in objectives:
+        if each.phase == "ttft":
+            least, most = (share * each.target for share in HANDOVER_SHARE)
+            kept.append(each._replace(target=each.target - min(max(handover_seconds, least), most)))
+        elif each.phase == "e2e":
+            kept.append(each._replace(target=each.target * PREFILL_SHARE_OF_E2E))
+    return tuple(kept) or (Objective("queue", 0.95, 2.0),)
+
+
+@dataclass(frozen=True)
+class Situation:
+    spec: Spec
+    pool: Pool
+    view: PoolView
+    objectives: tuple[Objective, ...]
+    observed: Mapping[str, Observation]
+    """The last minute, by replica name."""
+    pause: Pause | None
+    now: float
+
+    @cached_property
+    def ready(self) -> list[Replica]:
+        return [replica for replica in self.view.replicas if replica.ready]
+
+    @cached_property
+    def seen(self) -> dict[str, Observation]:
+        """The ready replicas whose figures are fresh."""
+        found = {replica.name: self.observed.get(replica.name) for replica in self.ready}
+        return {name: each for name, each in found.items() if each and not each.problem}
+
+    @cached_property
+    def hung(self) -> list[str]:
+        return [name for name, each in self.seen.items() if hung_seconds(each) >= HUNG_SECONDS]
+
+    @cached_property
+    def blind(self) -> Trouble | None:
+        """Why the figures cannot justify a scale-down or a trial."""
+        for replica in self.ready:
+            if replica.name not in self.seen:
+                found = self.observed.get(replica.name)
+                return Trouble("MissingData", f"no fresh figures from {replica.name}: {found and found.problem}")
+            if self.seen[replica.name].intervals and self.seen[replica.name].total("prompt_tokens") is None:
+                return Trouble("MissingData", f"{replica.name} does not export its token counters")
+        if self.hung:
+            return Trouble("EngineHung", f"{self.hung[0]} holds requests and produces no tokens")
+        if not any(each.seconds >= MIN_SEEN_SECONDS for each in self.seen.values()):
+            return Trouble("MissingData", "no ready replica has been watched for long enough yet")
+        return None
+
+    @cached_property
+    def service(self) -> Service:
+        return Service({"both": list(self.seen.values())})
+
+    @cached_property
+    def verdict(self) -> Verdict:
+        return judge(self.objectives, self.service)
+
+    def live(self, name: str) -> LiveStatus | None:
+        status = self.seen[name].live if name in self.seen else None
+        return status if status and status.active else None
+
+    def knobs_of(self, replica: Replica) -> Knobs | None:
+        status = self.live(replica.name)
+        return status.knobs if status else replica.launch
+
+    def in_force(self, other_than: str | None = None) -> Knobs | None:
+        found = Counter(k for r in self.ready if r.current and r.name != other_than and (k := self.knobs_of(r)))
+        return found.most_common(1)[0][0] if found else None
+
+    @cached_property
+    def steerable(self) -> list[Replica]:
+        return [replica for replica in self.ready if replica.current and replica.steerable and self.live(replica.name)]
+
+    @property
+    def acts(self) -> bool:
+        return self.spec.mode == "Apply" and self.pause != "all"
+
+    @property
+    def scales(self) -> bool:
+        return self.view.scalable and "replicas" in self.pool.manage
+
+    @property
+    def goal(self) -> str:
+        asked = (self.spec.objectives.all(), self.spec.headroom, self.pool.token_budget, self.pool.batch_cap)
+        return hashlib.sha256(repr(asked).encode()).hexdigest()[:12]
+
+
+@dataclass
+class Journal:
+    now: float
+    said: dict[str, str]
+    decisions: list[Decision] = field(default_factory=list)
+    troubles: list[Trouble] = field(default_factory=list)
+
+    def record(self, pool: str, kind: Kind, reason: str, **evidence: Any) -> None:
+        self.decisions.append(Decision(time=self.now, pool=pool, kind=kind, reason=reason[:600], evidence=evidence))
+
+    def note(self, pool: str, topic: str, gist: str, kind: Kind, reason: str, **evidence: Any) -> None:
+        """Records only when the gist has changed."""
+        if self.said.get(f"{pool}/{topic}") != gist:
+            self.said[f"{pool}/{topic}"] = gist
+            self.record(pool, kind, reason, **evidence)
+
+    def drop(self, pool: str, topic: str) -> None:
+        self.said.pop(f"{pool}/{topic}", None)
+
+    def trouble(self, pool: str, trouble: Trouble) -> None:
+        self.troubles.append(Trouble(trouble.reason, f"{pool}: {trouble.message}"[:600]))

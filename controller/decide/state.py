@@ -1,0 +1,145 @@
+"""All that the controller remembers. It is saved before any action, so that a restart resumes where it was."""
+
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import BeforeValidator, Field, PlainSerializer, ValidationError
+
+from phasetune.errors import InputError, first_problem
+from phasetune.knobs import Knobs
+from phasetune.tuner.profile import Profile, Stored
+
+
+def _knobs(value: Any) -> Any:
+    if isinstance(value, dict) and all(
+        type(value.get(key)) is int and value[key] > 0 for key in ("tokenBudget", "batchCap")
+    ):
+        return Knobs(value["tokenBudget"], value["batchCap"])
+    if isinstance(value, Knobs):
+        return value
+    raise ValueError("needs a tokenBudget and a batchCap above zero")
+
+
+StoredKnobs = Annotated[Knobs, BeforeValidator(_knobs), PlainSerializer(Knobs.to_json)]
+Kind = Literal[
+    "verdict", "study", "recommend", "unattainable", "hold", "trial", "promote", "rollback", "inconclusive", "scale"
+]
+
+
+class Decision(Stored):
+    time: float
+    pool: str
+    kind: Kind
+    reason: str
+    evidence: dict[str, Any] = Field(default_factory=dict)
+
+
+class Option(Stored):
+    """What the twin expects of one setting."""
+
+    knobs: StoredKnobs
+    capacity: float
+    """Load per replica within the objectives, in seconds of GPU work a second. Zero if no load meets them."""
+    ratios: dict[str, float]
+    """Each objective over its target, at the load of the study."""
+
+    @property
+    def worst(self) -> float:
+        return max(self.ratios.values(), default=0.0)
+
+
+class Study(Stored):
+    time: float
+    goal: str
+    """A digest of the objectives and limits that it searched under."""
+    profile: Profile
+    fits: bool
+    load: float
+    """Per replica, in the unit of capacity."""
+    work_per_request: float
+    current: Option
+    best: Option
+    confirmed: bool = False
+    """The study before it found a gain in the same direction."""
+
+
+class Trial(Stored):
+    replica: str
+    knobs: StoredKnobs
+    baseline: StoredKnobs
+    asked_at: float
+    started_at: float | None = None
+    """When the scheduler first reported the new values."""
+
+
+class Failure(Stored):
+    knobs: StoredKnobs
+    until: float
+
+
+class Tuning(Stored):
+    """What was learnt about one identity."""
+
+    knobs: StoredKnobs | None = None
+    """Promoted. None stands for the launch values."""
+    study: Study | None = None
+    failures: tuple[Failure, ...] = ()
+
+
+class Demand(NamedTuple):
+    time: float
+    rate: float
+    prompt_tokens: float
+    """A request's mean, as are the next two."""
+    cached_tokens: float
+    output_tokens: float
+
+
+class Scaling(Stored):
+    demand: tuple[Demand, ...] = ()
+    breached_since: float | None = None
+    calm_since: float | None = None
+    """Since when every objective has been met with much room."""
+    changed_at: float = 0.0
+    floor: int = 0
+    floor_until: float = 0.0
+    """A count that a breach showed to be needed."""
+    seen: int | None = None
+    asked: int | None = None
+    """Since the last tick."""
+    acted_at: float = 0.0
+    replaced: int | None = None
+    """The count before phasetune's last change."""
+    manual_floor: int = 0
+    manual_until: float = 0.0
+    reverts: tuple[float, ...] = ()
+    """When something else put the count back."""
+    rival: str = ""
+    wanted: int | None = None
+    uncapped: int | None = None
+
+
+class PoolState(Stored):
+    identity: str = ""
+    tuning: Tuning = Tuning()
+    former: dict[str, Tuning] = Field(default_factory=dict)
+    """By identity, so that a rollback finds what it had."""
+    trial: Trial | None = None
+    knobs_changed_at: float = 0.0
+    study_asked_at: float = 0.0
+    scaling: Scaling = Scaling()
+
+
+class State(Stored):
+    version: Literal[1] = 1
+    pools: dict[str, PoolState] = Field(default_factory=dict)
+    decisions: tuple[Decision, ...] = ()
+    """The newest few."""
+    said: dict[str, str] = Field(default_factory=dict)
+    """By topic, the gist of the last decision, so that an unchanged one is not logged on every tick."""
+
+
+def parse_state(text: str, source: str) -> State:
+    try:
+        return State.model_validate_json(text)
+    except ValidationError as error:
+        raise InputError(f"{source}: not controller state of version 1 ({first_problem(error)})") from None

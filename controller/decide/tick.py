@@ -1,0 +1,194 @@
+"""One tick of the controller: (SLO, observations, saved state, time) in; new state, actions and reasons out."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from phasetune.controller.decide import knobs, replicas
+from phasetune.controller.decide.assess import Assessment
+from phasetune.controller.decide.fleet import Action, Fleet, SetKnobs, SetReplicas, Trouble
+from phasetune.controller.decide.situation import Journal, Situation, pool_objectives
+from phasetune.controller.decide.state import Decision, PoolState, State, Study
+from phasetune.controller.decide.study import StudyOrder, order_study
+from phasetune.observation import Observation
+from phasetune.slo import Spec
+
+KEPT_DECISIONS = 12
+
+
+@dataclass(frozen=True)
+class Inputs:
+    fleet: Fleet
+    recent: Mapping[str, Observation]
+    """The last minute, by replica."""
+    assessment: Assessment
+    trials: Mapping[str, Observation] = field(default_factory=dict)
+    """By pool: its trial's replica since the trial began."""
+    studies: Mapping[str, tuple[StudyOrder, Study | str]] = field(default_factory=dict)
+    """By pool: a study that has just finished, or why it could not."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    state: State
+    actions: list[Action]
+    decisions: list[Decision]
+    troubles: list[Trouble]
+    studies: list[StudyOrder]
+
+
+def situations(spec: Spec, inputs: Inputs, now: float) -> dict[str, Situation]:
+    handover = inputs.assessment.phases.get("handover", {}).get("p90", 0.0)
+    return {
+        pool.name: Situation(
+            spec, pool, view, pool_objectives(spec, pool.role, handover), inputs.recent, inputs.fleet.pause, now
+        )
+        for pool in spec.pools
+        if (view := inputs.fleet.pools.get(pool.name))
+    }
+
+
+def decide(spec: Spec, inputs: Inputs, state: State, now: float) -> Outcome:
+    journal = Journal(now, dict(state.said))
+    _note_verdict(inputs.assessment, journal)
+    seen = situations(spec, inputs, now)
+    pools: dict[str, PoolState] = {}
+    actions: list[Action] = []
+    orders = []
+    for name, situation in seen.items():
+        before = state.pools.get(name, PoolState())
+        pools[name] = pool = _tune(situation, before, inputs, journal)
+        actions += knobs.knob_actions(situation, pool, before.trial)
+        if spec.mode != "Observe" and (order := order_study(situation, pool)):
+            orders.append(order)
+            pools[name] = pool.but(study_asked_at=now)
+    if spec.mode != "Observe":
+        actions += _scale(spec, seen, pools, journal)
+    # Studies are frequent, and what came of them shows in the decisions that follow.
+    kept = [*state.decisions, *(each for each in journal.decisions if each.kind != "study")][-KEPT_DECISIONS:]
+    said = {topic: gist for topic, gist in journal.said.items() if topic.partition("/")[0] in ("", *pools)}
+    return Outcome(
+        state.but(pools=pools, decisions=tuple(kept), said=said), actions, journal.decisions, journal.troubles, orders
+    )
+
+
+def _note_verdict(assessment: Assessment, journal: Journal) -> None:
+    verdict, finding = assessment.verdict, assessment.findings[0]
+    measured = {check.objective.name: round(check.estimate.value, 5) for check in verdict.checks if check.estimate}
+    reason = f"{verdict.status}: {verdict}"
+    if verdict.status == "broken":
+        reason = f"broken by {finding.cause}: {finding.evidence}"
+    gist = f"{verdict.status} {finding.cause}"
+    journal.note(
+        "", "verdict", gist, "verdict", reason, measured=measured, levels=assessment.levels, cause=finding.cause
+    )
+
+
+def _tune(situation: Situation, state: PoolState, inputs: Inputs, journal: Journal) -> PoolState:
+    name = situation.pool.name
+    for trouble in (*situation.view.troubles, situation.blind, situation.view.keeps_replicas):
+        if trouble:
+            journal.trouble(name, trouble)
+    if situation.blind:
+        journal.note(
+            name, "blind", situation.blind.reason, "hold", f"no trial or scale-down: {situation.blind.message}"
+        )
+    else:
+        journal.drop(name, "blind")
+    state = knobs.follow_identity(situation, state, journal)
+    window = inputs.assessment.verdict if situation.pool.role == "both" else None
+    state = state.but(scaling=replicas.observe(situation, state.scaling, window))
+    if state.trial and state.scaling.changed_at == situation.now:
+        state = knobs.end_trial(name, state, "someone changed the replica count", journal)
+    if name in inputs.studies and not state.trial:
+        order, result = inputs.studies[name]
+        if isinstance(result, str):
+            journal.note(name, "study", result[:30], "hold", f"no study: {result}")
+        elif order.identity == state.identity and order.time >= state.knobs_changed_at:
+            journal.drop(name, "study")
+            state = knobs.adopt_study(situation, state, result, journal)
+    state = knobs.advance_trial(situation, state, inputs.trials.get(name), journal)
+    state = knobs.heed_watchdog(situation, state, journal)
+    if situation.spec.mode == "Observe":
+        return state
+    _report_limits(situation, state, journal)
+    return knobs.propose(situation, state, journal)
+
+
+def _report_limits(situation: Situation, state: PoolState, journal: Journal) -> None:
+    name, study = situation.pool.name, state.tuning.study
+    if situation.seen and situation.in_force() is None:
+        unknown = "the knobs in force are not known; add the live scheduler, or state the pool's launch values"
+        journal.trouble(name, Trouble("KnobsUnknown", unknown))
+        journal.note(name, "limits", "unknown", "hold", unknown)
+    if study is None or study.goal != situation.goal:
+        return
+    most = replicas.replica_bounds(situation)[1] if situation.scales else situation.view.desired
+    if not study.fits:
+        misfit = f"the twin misses the measurements ({study.profile.fit_error}); only small, measured steps are taken"
+        journal.trouble(name, Trouble("TwinDoesNotFit", misfit))
+        journal.note(name, "limits", "misfit", "hold", misfit)
+    elif situation.verdict.status != "met" and (why := knobs.unattainable(situation, study, most)):
+        journal.trouble(name, Trouble("Unattainable", why))
+        journal.note(name, "limits", why.partition(";")[0], "unattainable", why, predicted=study.best.ratios)
+    else:
+        journal.drop(name, "limits")
+
+
+def _scale(spec: Spec, seen: dict[str, Situation], pools: dict[str, PoolState], journal: Journal) -> list[SetReplicas]:
+    """Updates `pools` in place."""
+    free = {name: replicas.wish(situation, pools[name]) for name, situation in seen.items()}
+    wishes = {name: replicas.limited(seen[name], pools[name].scaling, each) for name, each in free.items()}
+    # A pool that phasetune does not scale takes its GPUs first.
+    fixed = [name for name, situation in seen.items() if situation.view.scalable and not situation.scales]
+    taken = sum(seen[name].view.desired * seen[name].view.gpus_per_replica for name in fixed)
+    movable = {name: each for name, each in wishes.items() if name not in fixed}
+    if spec.gpus.max:
+        movable = replicas.share_out(movable, seen, spec.gpus.max - taken, f"gpus.max is {spec.gpus.max}")
+    if (available := _available_gpus(seen, journal)) is not None:
+        movable = replicas.share_out(movable, seen, available - taken, f"the cluster has room for {available} GPUs")
+    actions = []
+    for name, wanted in (wishes | movable).items():
+        situation, desired = seen[name], seen[name].view.desired
+        scaling = pools[name].scaling.but(wanted=wanted.replicas, uncapped=free[name].replicas)
+        if rival := replicas.contested(situation, scaling):
+            journal.trouble(name, rival)
+        evidence = {"from": desired, "to": wanted.replicas, "need": round(wanted.need, 2)}
+        if wanted.replicas == desired or not desired:  # Whoever scaled a pool to zero meant it.
+            journal.drop(name, "replicas")
+        elif situation.acts and situation.scales and not rival and not (situation.pause and wanted.replicas < desired):
+            journal.record(name, "scale", f"{desired} to {wanted.replicas} replicas: {wanted.reason}", **evidence)
+            actions.append(SetReplicas(name, wanted.replicas, desired))
+            scaling = scaling.but(asked=wanted.replicas, replaced=desired, changed_at=journal.now, acted_at=journal.now)
+            if wanted.replicas > desired and free[name].for_breach:
+                scaling = scaling.but(floor=wanted.replicas, floor_until=journal.now + replicas.BREACH_FLOOR_SECONDS)
+        else:
+            reason = f"{wanted.replicas} replicas instead of {desired}: {wanted.reason}"
+            journal.note(name, "replicas", str(wanted.replicas), "recommend", reason, **evidence)
+        pools[name] = pools[name].but(scaling=scaling)
+    # Scale-downs come first, so that the pools together never ask for more than the limit.
+    return sorted(actions, key=lambda action: action.replicas - action.seen)
+
+
+def _available_gpus(seen: dict[str, Situation], journal: Journal) -> int | None:
+    """While pods wait for GPUs: those that the pools hold, to be shared out between them.
+
+    A lone pool has nobody to share with, and its waiting pods are what makes a cluster autoscaler add nodes.
+    """
+    waiting = {name: situation.view for name, situation in seen.items() if situation.view.unschedulable}
+    for name, view in waiting.items():
+        journal.trouble(name, Trouble("OutOfGpus", f"{view.unschedulable} replica(s) stay Pending for lack of GPUs"))
+    if not waiting or len(seen) == 1:
+        return None
+    return sum((each.view.desired - each.view.unschedulable) * each.view.gpus_per_replica for each in seen.values())
+
+
+def stand_down(state: State, now: float) -> Outcome:
+    """Ends every trial, for a controller that is about to stop and could not watch it."""
+    journal = Journal(now, dict(state.said))
+    pools, actions = dict(state.pools), []
+    for name, pool in state.pools.items():
+        if pool.trial:
+            pools[name] = knobs.end_trial(name, pool, "the controller is stopping", journal)
+            actions.append(SetKnobs(name, pool.trial.replica, pool.tuning.knobs))
+    decisions = (*state.decisions, *journal.decisions)[-KEPT_DECISIONS:]
+    return Outcome(state.but(pools=pools, decisions=decisions), list(actions), journal.decisions, [], [])

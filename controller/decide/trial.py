@@ -1,0 +1,89 @@
+"""Judges new knobs on one replica.
+
+Windows differ by chance, so the replica is not compared with its own past or with its peers. It is compared with
+the twin's replay of the very requests that it served, under the old knobs.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from phasetune.controller.decide.state import Study, Trial
+from phasetune.errors import InputError
+from phasetune.observation import Observation
+from phasetune.slo import Objective
+from phasetune.tuner.evidence import observed_workload
+from phasetune.tuner.pairs import Service
+from phasetune.tuner.twin.simulate import one_pool, simulate
+from phasetune.tuner.verdict import Check, judge, mean_wait
+from phasetune.units import format_duration
+
+SETTLE_SECONDS = 10.0
+MIN_SECONDS, MAX_SECONDS = 30.0, 900.0
+# In multiples of 1 / (1 - quantile) samples.
+SAMPLES_TO_JUDGE, SAMPLES_AT_TIMEOUT, SAMPLES_FOR_HARM = 10, 3, 1.5
+BETTER, WORSE, HARM = 0.9, 1.2, 1.6
+AS_PREDICTED = 1.25
+HARMFUL_WAIT_SECONDS = 3.0
+
+
+@dataclass(frozen=True)
+class Ruling:
+    outcome: Literal["wait", "promote", "rollback", "inconclusive"]
+    reason: str = ""
+    evidence: dict[str, Any] = field(default_factory=dict)
+
+
+def _enough(check: Check, multiple: float) -> bool:
+    return check.count >= multiple / (1 - check.objective.quantile) - 1e-6
+
+
+def rule(trial: Trial, study: Study, objectives: Sequence[Objective], seen: Observation, seconds: float) -> Ruling:
+    """`seen` covers the `seconds` for which the replica has run, settled, on the new knobs."""
+    out_of_time = seconds >= MAX_SECONDS
+    undecided = Ruling("inconclusive", "too few requests came to judge by") if out_of_time else Ruling("wait")
+    workload, _ = observed_workload(seen)
+    if workload is None:
+        return undecided
+    try:
+        old, new = (simulate(study.profile, workload, one_pool(knobs)) for knobs in (trial.baseline, trial.knobs))
+    except InputError as error:
+        return Ruling("inconclusive", f"the twin cannot replay these requests: {error}")
+    # A phase that the engine does not report, or that these requests do not have, cannot be judged.
+    checks = [check for check in judge(objectives, Service({"both": [seen]})).checks if check.ratio]
+    before = {c: old.quantile(c.objective.phase, c.objective.quantile) / c.objective.target for c in checks}
+    promised = {c: new.quantile(c.objective.phase, c.objective.quantile) / c.objective.target for c in checks}
+    evidence = {
+        c.objective.name: {
+            "measured": round(c.ratio * c.objective.target, 5),
+            "predicted": round(promised[c] * c.objective.target, 5),
+            "withOldKnobs": round(before[c] * c.objective.target, 5),
+            "samples": c.count,
+        }
+        for c in checks
+    }
+
+    def compared(check: Check) -> str:
+        return f"{check}; the old knobs would have given {format_duration(before[check] * check.objective.target)}"
+
+    wait = mean_wait(seen)
+    if wait > HARMFUL_WAIT_SECONDS + HARM * max(old.mean_wait, new.mean_wait):
+        return Ruling("rollback", f"requests pile up, and wait {format_duration(wait)}", evidence)
+    for check in checks:
+        # Trading slack in one objective for another that is missed worse is the point of a trial, not harm.
+        harmed = check.ratio > max(WORSE, HARM * before[check], min(max(before.values()), HARM * promised[check]))
+        if harmed and check.status == "broken" and _enough(check, SAMPLES_FOR_HARM):
+            return Ruling("rollback", compared(check), evidence)
+    needed = SAMPLES_AT_TIMEOUT if out_of_time else SAMPLES_TO_JUDGE
+    if not checks or seconds < MIN_SECONDS or not all(_enough(check, needed) for check in checks):
+        return undecided
+
+    worst, worst_before = max(checks, key=lambda check: check.ratio), max(checks, key=before.__getitem__)
+    as_promised = all(check.ratio <= max(AS_PREDICTED * promised[check], 0.8) for check in checks)
+    if worst.ratio > max(1, WORSE * before[worst_before]):
+        return Ruling("rollback", compared(worst), evidence)
+    if max(worst.ratio, *promised.values()) <= BETTER * before[worst_before]:
+        return Ruling("promote", compared(worst_before), evidence)
+    if as_promised and worst.ratio <= max(1, before[worst_before]) and trial.knobs != trial.baseline:
+        return Ruling("promote", f"it runs as the twin predicted: {worst}", evidence)
+    return Ruling("inconclusive", f"no clear gain: {compared(worst)}", evidence)

@@ -1,0 +1,77 @@
+"""Runs the loop on local engines, by the wall clock, until it is told to stop."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import signal
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from phasetune.controller.decide.state import Decision, State
+from phasetune.controller.local.target import LocalTarget, load_state, locked
+from phasetune.controller.loop import Loop
+from phasetune.errors import InputError
+from phasetune.slo import InferenceSLO
+from phasetune.sources.files import read_slo
+from phasetune.sources.http import new_client
+
+logger = logging.getLogger("phasetune")
+
+
+def state_folder(file: Path, slo: InferenceSLO) -> Path:
+    return file.parent / ".phasetune" / slo.metadata.name
+
+
+class WatchedFile:
+    """An edit that is not valid changes nothing."""
+
+    def __init__(self, path: Path, name: str | None) -> None:
+        self.path, self.slo, self._complaint = path, read_slo(path, name), ""
+
+    def current(self) -> InferenceSLO:
+        try:
+            edited = read_slo(self.path, self.slo.metadata.name)
+            if len({tuple((p.name, p.role, p.endpoints) for p in slo.spec.pools) for slo in (edited, self.slo)}) > 1:
+                raise InputError(f"{self.path}: its pools or endpoints changed, which takes a restart")
+            self.slo, self._complaint = edited, ""
+        except InputError as error:
+            if str(error) != self._complaint:
+                logger.warning("keeping the SLO as it was: %s", error)
+            self._complaint = str(error)
+        return self.slo
+
+
+async def run_locally(
+    file: Path,
+    name: str | None,
+    state_dir: Path | None,
+    listen: str | None,
+    interval: float,
+    duration: float | None,
+    tell: Callable[[Decision], None],
+) -> State:
+    watched = WatchedFile(file, name)
+    folder, stop = state_dir or state_folder(file, watched.slo), asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    target = LocalTarget(watched.slo.spec, folder, file.parent, new_client())
+    deadline = time.monotonic() + (duration or math.inf)
+    with locked(folder), contextlib.closing(target), ThreadPoolExecutor(1) as executor:
+        loop = Loop(target, load_state(folder), time.time, executor)
+        logger.info(
+            "%s is in mode %s; state and decisions are in %s", watched.slo.metadata.name, watched.slo.spec.mode, folder
+        )
+        try:
+            while not stop.is_set() and time.monotonic() < deadline:
+                for decision in (await loop.tick(watched.current().spec)).outcome.decisions:
+                    tell(decision)
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(stop.wait(), min(interval, deadline - time.monotonic()))
+        finally:
+            if last := await loop.stop():
+                for decision in last.outcome.decisions:
+                    tell(decision)
+    return loop.state

@@ -1,0 +1,126 @@
+"""The SLO's `endpoints` as a target: knobs go to files, state to a folder, and replicas are only recommended."""
+
+import asyncio
+import contextlib
+import fcntl
+import hashlib
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import httpx
+
+from phasetune.controller.decide.fleet import Action, Fleet, PoolView, Replica, SetKnobs
+from phasetune.controller.decide.state import State, parse_state
+from phasetune.controller.loop import Report
+from phasetune.errors import InputError
+from phasetune.exporters.client import Reader
+from phasetune.knobs import Knobs, knob_file_text, parse_knob_file
+from phasetune.observation import Observation
+from phasetune.slo import Pool, Spec
+from phasetune.sources.files import read_text, write_text
+from phasetune.sources.live import KNOB_FILE
+
+STATE_FILE, DECISION_LOG = "state.json", "decisions.jsonl"
+MAX_LOG_BYTES = 16 << 20
+logger = logging.getLogger("phasetune")
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Two loops on one SLO would undo each other's trials."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        file = (folder / "lock").open("w")
+    except OSError as error:
+        raise InputError(f"{folder}: cannot keep state there: {error.strerror}; choose another --state-dir") from None
+    with file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            raise InputError(f"{folder}: another phasetune run is using it; stop that one first") from None
+        yield
+
+
+def load_state(folder: Path) -> State:
+    path = folder / STATE_FILE
+    if not path.exists():
+        return State()
+    try:
+        return parse_state(read_text(path), str(path))
+    except InputError as error:
+        kept = path.rename(path.with_name(f"state.unreadable-{time.time():.0f}.json"))
+        logger.warning("%s; kept as %s, and starting afresh from the knobs in force", error, kept.name)
+        return State()
+
+
+class LocalTarget:
+    def __init__(self, spec: Spec, folder: Path, base: Path, client: httpx.Client) -> None:
+        """A relative liveDir is taken from `base`, the SLO file's folder."""
+        self.folder = folder
+        self.readers: dict[str, Reader] = {}
+        self.members: dict[str, list[str]] = {}
+        self.live_dirs: dict[str, Path] = {}
+        for pool in spec.pools:
+            if not pool.endpoints:
+                raise InputError(f"pool {pool.name} has no endpoints; add endpoints: [http://127.0.0.1:8000] to it")
+            for endpoint in pool.endpoints:
+                live_dir = base / Path(endpoint.live_dir).expanduser() if endpoint.live_dir else None
+                reader = Reader(endpoint.url, client, live_dir, window=spec.window)
+                self.readers[reader.name] = reader
+                self.members.setdefault(pool.name, []).append(reader.name)
+                if live_dir:
+                    self.live_dirs[reader.name] = live_dir
+
+    def close(self) -> None:
+        for reader in self.readers.values():
+            reader.close()
+
+    async def fleet(self, spec: Spec) -> Fleet:
+        return Fleet({pool.name: await self._view(pool) for pool in spec.pools})
+
+    async def _view(self, pool: Pool) -> PoolView:
+        names = self.members[pool.name]
+        launch = Knobs(pool.launch.token_budget, pool.launch.batch_cap) if pool.launch else None
+        identities = [_identity(each, launch) for each in await self.read(names, 0, False)]
+        identity = next(filter(None, identities), "")
+        replicas = tuple(
+            Replica(name, True, name in self.live_dirs, self._asked(name), launch, own in ("", identity))
+            for name, own in zip(names, identities, strict=True)
+        )
+        return PoolView(replicas, len(names), identity, gpus_per_replica=pool.gpus_per_replica or 1)
+
+    def _asked(self, name: str) -> Knobs | None:
+        try:
+            return parse_knob_file(read_text(self.live_dirs[name] / KNOB_FILE, 1 << 20))
+        except (KeyError, InputError):
+            return None
+
+    async def read(self, replicas: Sequence[str], seconds: float, detail: bool) -> list[Observation]:
+        return await asyncio.gather(*(asyncio.to_thread(self.readers[name].read, seconds, detail) for name in replicas))
+
+    async def act(self, action: Action) -> None:
+        assert isinstance(action, SetKnobs), "a local pool is never scalable"
+        write_text(self.live_dirs[action.replica] / KNOB_FILE, knob_file_text(action.knobs))
+
+    async def save(self, report: Report) -> None:
+        write_text(self.folder / STATE_FILE, report.outcome.state.to_json())
+        log = self.folder / DECISION_LOG
+        try:
+            if log.exists() and log.stat().st_size > MAX_LOG_BYTES:
+                log.replace(log.with_suffix(".1.jsonl"))
+            with log.open("a") as file:
+                file.writelines(each.model_dump_json(by_alias=True) + "\n" for each in report.outcome.decisions)
+        except OSError as error:
+            raise InputError(f"{log}: cannot write it: {error.strerror}") from None
+
+
+def _identity(observation: Observation, launch: Knobs | None) -> str:
+    """All that an engine shows of what it is: its models, its launch values and the size of its cache."""
+    engine, live = observation.engine, observation.live
+    ceiling = live.ceiling if live else launch
+    if observation.problem or engine is None or ceiling is None:
+        return ""
+    # The cache's size differs a little from start to start, and much from GPU to GPU.
+    return hashlib.sha256(repr((engine.models, ceiling, f"{engine.kv_tokens or 0:.1g}")).encode()).hexdigest()[:12]

@@ -1,0 +1,132 @@
+"""The one loop that drives local engines, the lab and a cluster. Only the target and the clock differ."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor, Future
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from phasetune.controller.decide.assess import Assessment, assess
+from phasetune.controller.decide.fleet import Action, Fleet, SetReplicas, Trouble
+from phasetune.controller.decide.knobs import trial_seconds
+from phasetune.controller.decide.situation import RECENT_SECONDS
+from phasetune.controller.decide.state import State, Study
+from phasetune.controller.decide.study import StudyOrder, run_study
+from phasetune.controller.decide.tick import Inputs, Outcome, decide, situations, stand_down
+from phasetune.errors import InputError
+from phasetune.knobs import Knobs
+from phasetune.observation import Observation
+from phasetune.slo import Spec
+
+TICK_SECONDS = 15.0
+ASSESS_SECONDS = 55.0
+logger = logging.getLogger("phasetune")
+
+
+class Target(Protocol):
+    async def fleet(self, spec: Spec) -> Fleet: ...
+
+    async def read(self, replicas: Sequence[str], seconds: float, detail: bool) -> list[Observation]:
+        """The last `seconds` of each. A replica that cannot be read has a `problem`."""
+
+    async def save(self, report: "Report") -> None: ...
+
+    async def act(self, action: Action) -> None:
+        """Raises InputError where it could not."""
+
+
+@dataclass(frozen=True)
+class Report:
+    """What a tick saw and decided, for saving and for showing."""
+
+    time: float
+    spec: Spec
+    fleet: Fleet
+    assessment: Assessment
+    in_force: dict[str, Knobs | None]
+    outcome: Outcome
+
+
+class Loop:
+    def __init__(self, target: Target, state: State, clock: Callable[[], float], executor: Executor) -> None:
+        self.target, self.state, self.clock, self.executor = target, state, clock, executor
+        self.report: Report | None = None
+        self._assessed: tuple[float, Spec, Assessment] | None = None
+        self._studies: dict[str, tuple[StudyOrder, Future[Study]]] = {}
+        self._failed_actions: list[Trouble] = []
+
+    async def tick(self, spec: Spec) -> Report:
+        fleet = await self.target.fleet(spec)
+        recent = await self._read_ready(fleet, RECENT_SECONDS)
+        trials = {}
+        for name, pool in self.state.pools.items():
+            if pool.trial and pool.trial.replica in recent and (seconds := trial_seconds(pool.trial, self.clock())):
+                (trials[name],) = await self.target.read([pool.trial.replica], seconds, True)
+        inputs = Inputs(fleet, recent, await self._assessment(spec, fleet), trials, self._finished_studies())
+        now = self.clock()
+        outcome = decide(spec, inputs, self.state, now)
+        outcome = replace(outcome, troubles=outcome.troubles + self._failed_actions)
+        on_trial = {name: pool.trial.replica for name, pool in outcome.state.pools.items() if pool.trial}
+        in_force = {
+            name: each.in_force(on_trial.get(name)) or each.in_force()
+            for name, each in situations(spec, inputs, now).items()
+        }
+        report = Report(now, spec, fleet, inputs.assessment, in_force, outcome)
+        await self._carry_out(report)
+        for order in outcome.studies:
+            if order.pool.name not in self._studies:
+                observations = await self.target.read(order.replicas, order.seconds, True)
+                self._studies[order.pool.name] = order, self.executor.submit(run_study, order, observations)
+        return report
+
+    async def stop(self) -> Report | None:
+        """Takes back any trial, which nobody would be watching."""
+        for _, future in self._studies.values():
+            future.cancel()
+        if self.report is None or not any(pool.trial for pool in self.state.pools.values()):
+            return None
+        report = replace(self.report, outcome=stand_down(self.state, self.clock()))
+        await self._carry_out(report)
+        return report
+
+    async def _carry_out(self, report: Report) -> None:
+        """Saves first: after a crash in between, the next tick brings the engines in line with the saved state."""
+        await self.target.save(report)
+        self.state, self.report, self._failed_actions = report.outcome.state, report, []
+        for action in report.outcome.actions:
+            try:
+                await self.target.act(action)
+            except InputError as error:
+                logger.warning("%s", error)
+                self._failed_actions = [Trouble("ActionFailed", f"{action.pool}: {error}")]
+                if isinstance(action, SetReplicas):
+                    break  # A scale-up may count on the GPUs that this one was to free.
+
+    async def _read_ready(self, fleet: Fleet, seconds: float, detail: bool = False) -> dict[str, Observation]:
+        names = [replica.name for view in fleet.pools.values() for replica in view.replicas if replica.ready]
+        return dict(zip(names, await self.target.read(names, seconds, detail), strict=True))
+
+    async def _assessment(self, spec: Spec, fleet: Fleet) -> Assessment:
+        """A whole window is heavy to read and slow to change, so it is not read on every tick."""
+        if self._assessed:
+            time, assessed_spec, assessment = self._assessed
+            lasts = 0 if assessment.verdict.status == "unknown" else min(ASSESS_SECONDS, spec.window / 5)
+            if assessed_spec == spec and 0 <= self.clock() - time < lasts:
+                return assessment
+        # Joining a pair's two sides takes their requests.
+        window = await self._read_ready(fleet, spec.window, detail=len(spec.pools) > 1)
+        await asyncio.sleep(0)
+        self._assessed = self.clock(), spec, assess(spec, fleet, window)
+        return self._assessed[2]
+
+    def _finished_studies(self) -> dict[str, tuple[StudyOrder, Study | str]]:
+        finished: dict[str, tuple[StudyOrder, Study | str]] = {}
+        for name, (order, future) in list(self._studies.items()):
+            if future.done():
+                del self._studies[name]
+                error = future.exception()
+                if error and not isinstance(error, InputError):
+                    logger.error("the study of pool %s failed", name, exc_info=error)
+                finished[name] = order, future.result() if error is None else str(error) or repr(error)
+        return finished

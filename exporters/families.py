@@ -1,0 +1,102 @@
+"""A recorder's figures as metric families, built afresh each time so that what has gone stale disappears."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import accumulate
+
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.core import Metric as Family
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+from phasetune import metrics
+from phasetune.distributions import QUANTILES, Histogram
+from phasetune.exporters.recorder import Recorder
+from phasetune.observation import Observation
+from phasetune.requests import PHASES
+from phasetune.units import format_percentile
+
+Labels = tuple[str, ...]
+SPAN_OUTCOMES = ("accepted", "late", "duplicate", "invalid", "dropped")
+
+
+def family(metric: metrics.Metric, values: Mapping[Labels, float | None]) -> Family:
+    kind = CounterMetricFamily if metric.kind == "counter" else GaugeMetricFamily
+    made = kind(metric.name, metric.help, labels=metric.labels)
+    for labels, value in values.items():
+        if value is not None:
+            made.add_metric(labels, value)
+    return made
+
+
+def _histograms(metric: metrics.Metric, values: Mapping[Labels, Histogram]) -> Family:
+    made = HistogramMetricFamily(metric.name, metric.help, labels=metric.labels)
+    for labels, histogram in values.items():
+        edges = [*map(floatToGoString, histogram.edges), "+Inf"]  # type: ignore[no-untyped-call,unused-ignore]
+        made.add_metric(labels, list(zip(edges, accumulate(histogram.counts), strict=True)), histogram.total)
+    return made
+
+
+def distribution_families(recorder: Recorder, window: Observation) -> Iterator[Family]:
+    sketches, histograms = recorder.totals.sketches, recorder.totals.histograms
+
+    def fine(names: Mapping[Labels, str], edges: tuple[float, ...]) -> dict[Labels, Histogram]:
+        return {labels: sketches[name].to_histogram(edges) for labels, name in names.items() if name in sketches}
+
+    classes: dict[Labels, str] = {(name[5:],): name for name in sketches if name.startswith("ttft/")}
+    lengths: dict[Labels, str] = {("prompt",): "prompt_length", ("output",): "output_length"}
+    yield _histograms(metrics.PHASE, fine({(phase,): phase for phase in PHASES}, metrics.SECOND_EDGES))
+    yield _histograms(metrics.TTFT_BY_PROMPT, fine(classes, metrics.SECOND_EDGES))
+    yield _histograms(metrics.LENGTH, fine(lengths, metrics.TOKEN_EDGES))
+    yield _histograms(metrics.STEP_SIZE, fine({(): "step_tokens"}, metrics.TOKEN_EDGES))
+    yield _histograms(metrics.ENGINE_PHASE, {(phase,): histograms[phase] for phase in PHASES if phase in histograms})
+    percentiles = {
+        (phase, format_percentile(q), bound): value
+        for phase, distribution in window.phases().items()
+        for q in QUANTILES
+        for bound, value in distribution.quantile(q)._asdict().items()
+    }
+    yield family(metrics.PHASE_WINDOW, dict(percentiles.items()))
+    yield family(metrics.SPAN_COVERAGE, {(): window.span_coverage})
+
+
+def state_families(recorder: Recorder, now: float, export_failures: Counter[str]) -> Iterator[Family]:
+    fresh = recorder.problem(now) is None
+    for name, metric in metrics.COUNTERS.items():
+        yield family(metric, {(): recorder.counters.get(name)})
+    for name, metric in metrics.GAUGES.items():
+        yield family(metric, {(): recorder.gauges.get(name) if fresh else None})
+    live = recorder.live
+    if live and live.active:
+        budgets = {
+            "in_force": live.knobs.token_budget,
+            "floor": live.budget_floor,
+            "ceiling": live.ceiling.token_budget,
+        }
+        yield family(metrics.TOKEN_BUDGET, {(bound,): value for bound, value in budgets.items()})
+        yield family(metrics.BATCH_CAP, {("in_force",): live.knobs.batch_cap, ("ceiling",): live.ceiling.batch_cap})
+    yield family(metrics.SCHEDULER_UP, {(): bool(live and live.active and not live.stalled)})
+    yield family(metrics.ENGINE_UP, {(): fresh and recorder.up})
+    if fresh and (engine := recorder.engine):
+        yield family(metrics.ENGINE_INFO, {(engine.dialect, model): 1 for model in engine.models or ("",)})
+        named = [(name, "missing") for name in engine.missing] + [(name, "unknown") for name in engine.unknown[:50]]
+        yield family(metrics.ENGINE_METRIC, dict.fromkeys(named, 1))
+    yield family(metrics.SCRAPES, {(outcome,): recorder.scrapes[outcome] for outcome in ("ok", "failed")})
+    yield family(metrics.RESTARTS, {(): recorder.differ.restarts})
+    yield family(metrics.SPANS, {(outcome,): recorder.spans[outcome] for outcome in SPAN_OUTCOMES})
+    yield family(metrics.EXPORT_FAILURES, {(signal,): export_failures[signal] for signal in ("spans", "metrics")})
+
+
+class _Given(Collector):
+    def __init__(self, families: Iterable[Family]) -> None:
+        self.families = families
+
+    def collect(self) -> Iterable[Family]:
+        return (each for each in self.families if each.samples)
+
+
+def exposition(families: Iterable[Family]) -> bytes:
+    registry = CollectorRegistry()
+    registry.register(_Given(families))
+    return generate_latest(registry)

@@ -1,0 +1,131 @@
+"""One engine's recent past, in slices of time that merge into any window. It is told the time, and does no I/O."""
+
+import math
+from collections import Counter, deque
+from collections.abc import Iterable
+from dataclasses import replace
+
+from phasetune.knobs import LiveStatus
+from phasetune.observation import EngineInfo, Interval, Observation
+from phasetune.requests import PHASES, Request
+from phasetune.sources.deltas import Differ
+from phasetune.sources.scrape import Scrape
+from phasetune.sources.spans import Span
+
+SLICE_SECONDS = 10.0
+RETENTION_SECONDS = 900.0
+STALE_SECONDS = 30.0
+MAX_REQUESTS = 5000
+STEPS_PER_SLICE = 40
+"""Of each kind, with and without prefill."""
+REMEMBERED_SPANS = 20_000
+
+
+class Recorder:
+    def __init__(self, name: str, retention: float = RETENTION_SECONDS, stale_after: float = STALE_SECONDS) -> None:
+        self.name, self.retention, self.stale_after = name, retention, stale_after
+        self.totals = Observation()
+        """Distributions since the start."""
+        self.counters: dict[str, float] = {}
+        self.spans: Counter[str] = Counter()
+        self.scrapes: Counter[str] = Counter()
+        self.differ = Differ()
+        self.gauges: dict[str, float] = {}
+        self.engine: EngineInfo | None = None
+        self.live: LiveStatus | None = None
+        self._slices: dict[int, Observation] = {}
+        self._requests: deque[Request] = deque(maxlen=MAX_REQUESTS)
+        self._span_keys: tuple[set[int], set[int]] = (set(), set())
+        self._scraped_at = -math.inf
+        self._failure: str | None = "not scraped yet"
+
+    def _slice(self, time: float) -> Observation:
+        index = math.floor(time / SLICE_SECONDS)
+        if index not in self._slices:
+            self._slices[index] = Observation()
+            oldest = max(self._slices) - self.retention / SLICE_SECONDS - 1
+            self._slices = {at: each for at, each in self._slices.items() if at >= oldest or at == index}
+        return self._slices[index]
+
+    def add_scrape(self, scrape: Scrape, now: float) -> None:
+        change = self.differ.advance(scrape, now)
+        self.totals.add_histograms(change.histograms)
+        for interval in change.intervals:
+            self.gauges = interval.gauges
+            for name, grown in interval.counters.items():
+                self.counters[name] = self.counters.get(name, 0.0) + grown
+        # After an outage, nobody knows when within it these requests ran.
+        if change.intervals and now - self._scraped_at <= 2 * self.stale_after:
+            piece = self._slice(now)
+            piece.add_histograms(change.histograms)
+            piece.intervals = [_joined(piece.intervals + change.intervals)]
+        self.engine, self._scraped_at, self._failure = scrape.info, now, None
+        self.scrapes["ok"] += 1
+
+    def scrape_failed(self, reason: str) -> None:
+        self._failure = reason
+        self.scrapes["failed"] += 1
+
+    def add_live(self, change: Observation, now: float) -> None:
+        self.live = change.live
+        piece = self._slice(now)
+        for name, sketch in change.sketches.items():
+            piece.sketch(name).merge(sketch)
+            self.totals.sketch(name).merge(sketch)
+        kinds = Counter(step.attention_pairs > 0 for step in piece.steps)
+        for step in change.steps:
+            kinds[step.attention_pairs > 0] += 1
+            if kinds[step.attention_pairs > 0] <= STEPS_PER_SLICE:
+                piece.steps.append(step)
+
+    def add_spans(self, spans: Iterable[Span], now: float) -> None:
+        for key, request in spans:
+            newer, older = self._span_keys
+            if key in newer or key in older:
+                self.spans["duplicate"] += 1
+                continue
+            newer.add(key)
+            if len(newer) >= REMEMBERED_SPANS:
+                self._span_keys = (set(), newer)
+            if request is None or request.ttft is None:
+                self.spans["invalid"] += 1
+                continue
+            self.totals.measure(request)
+            if request.finish < now - self.retention:
+                self.spans["late"] += 1
+                continue
+            self.spans["accepted"] += 1
+            self._slice(min(request.finish, now)).measure(request)
+            self._requests.append(request)
+
+    def problem(self, now: float) -> str | None:
+        """One failed scrape is not yet a problem; stale figures are."""
+        if now - self._scraped_at <= self.stale_after:
+            return None
+        return self._failure or f"not scraped for {now - self._scraped_at:.0f} s"
+
+    @property
+    def up(self) -> bool:
+        return self._failure is None
+
+    def observe(self, seconds: float, now: float, detail: bool = True) -> Observation:
+        """The slices that began within the last `seconds`. Without `detail`, only what a verdict needs."""
+        first = math.ceil((now - seconds) / SLICE_SECONDS)
+        observation = Observation(name=self.name, problem=self.problem(now), engine=self.engine, live=self.live)
+        for index in sorted(self._slices):
+            if index >= first:
+                piece = self._slices[index]
+                if not detail:
+                    piece = replace(piece, steps=[], sketches={n: s for n, s in piece.sketches.items() if n in PHASES})
+                observation.merge(piece)
+        if detail:
+            observation.requests = [request for request in self._requests if request.finish >= first * SLICE_SECONDS]
+        return observation
+
+
+def _joined(intervals: list[Interval]) -> Interval:
+    counters: dict[str, float] = {}
+    for interval in intervals:
+        for name, grown in interval.counters.items():
+            counters[name] = counters.get(name, 0.0) + grown
+    return replace(intervals[-1], seconds=sum(each.seconds or 0.0 for each in intervals), counters=counters)

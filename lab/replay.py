@@ -1,0 +1,137 @@
+"""Sends a trace to an OpenAI-compatible server, open loop, and measures at the client."""
+
+import asyncio
+import json
+import random
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+import aiohttp
+
+from phasetune.errors import InputError
+from phasetune.observation import Observation, observe_requests
+from phasetune.requests import Request
+from phasetune.sources.http import base_url, without_password
+from phasetune.tuner.workload import PREFIX_BLOCK_TOKENS
+
+# Ordinary tokens in every vocabulary in use.
+TOKEN_IDS = range(300, 20_000)
+MAX_IN_FLIGHT = 4096
+
+
+@dataclass
+class Replayed:
+    requests: list[Request] = field(default_factory=list)
+    """Arrivals count from the start of the replay."""
+    outputs: list[list[float]] = field(default_factory=list)
+    """For each request, when each of its outputs came."""
+    errors: Counter[str] = field(default_factory=Counter)
+    worst_lag: float = 0.0
+    """How far behind its schedule the client fell."""
+
+    def observation(self, start: float = 0.0, end: float = float("inf")) -> Observation:
+        """Of the requests that were sent in this stretch."""
+        chosen = [pair for pair in zip(self.requests, self.outputs, strict=True) if start <= pair[0].arrival < end]
+        observation = observe_requests("client", sorted((request for request, _ in chosen), key=lambda r: r.arrival))
+        for _, times in chosen:
+            for earlier, later in pairwise(times):
+                observation.sketch("itl").add(later - earlier)
+        return observation
+
+
+def _prompt(request: Request, rng: random.Random) -> list[int]:
+    """Random, so that the prefix cache hits only where the trace says that prompts share blocks."""
+    tokens = [
+        t for name in request.prefix_blocks for t in random.Random(name).choices(TOKEN_IDS, k=PREFIX_BLOCK_TOKENS)
+    ]
+    return tokens[: request.prompt_tokens] + rng.choices(TOKEN_IDS, k=max(0, request.prompt_tokens - len(tokens)))
+
+
+async def _first_model(session: aiohttp.ClientSession, url: str) -> str:
+    try:
+        async with session.get(f"{url}/v1/models", raise_for_status=True) as response:
+            return str((await response.json())["data"][0]["id"])
+    except (aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError) as error:
+        raise InputError(
+            f"{without_password(url)}: cannot list its models ({error}); check the URL, or give --model"
+        ) from None
+
+
+async def _stream(session: aiohttp.ClientSession, url: str, body: dict[str, object], times: list[float]) -> int:
+    """Notes the time of each output, and returns the number of tokens."""
+    tokens, finished = 0, False
+    async with session.post(f"{url}/v1/completions", json=body) as response:
+        if response.status != 200:
+            raise ValueError(f"HTTP {response.status}: {(await response.text())[:120]}")
+        async for line in response.content:
+            if line.startswith(b"data:") and b"[DONE]" not in line[:14]:
+                now, chunk = time.monotonic(), json.loads(line[5:])
+                if "error" in chunk:
+                    raise ValueError(str(chunk["error"])[:120])
+                if chunk.get("choices"):
+                    times.append(now)
+                    finished = finished or bool(chunk["choices"][0].get("finish_reason"))
+                tokens = (chunk.get("usage") or {}).get("completion_tokens", tokens)
+    if not finished:
+        raise ValueError("the stream was cut")
+    return tokens or len(times)
+
+
+async def replay(
+    url: str, trace: Sequence[Request], model: str | None = None, api_key: str | None = None, timeout: float = 600.0
+) -> Replayed:
+    """Each request leaves at its `arrival`, in seconds from now, whether or not earlier ones have been answered."""
+    url, result, rng = base_url(url), Replayed(), random.Random()
+    in_flight = 0
+
+    async def send(request: Request, session: aiohttp.ClientSession) -> None:
+        nonlocal in_flight
+        body = {
+            "model": model,
+            "prompt": _prompt(request, rng),
+            "max_tokens": request.output_tokens,
+            "ignore_eos": True,
+        }
+        times: list[float] = []
+        sent, in_flight = time.monotonic(), in_flight + 1
+        result.worst_lag = max(result.worst_lag, sent - start - request.arrival)
+        try:
+            if in_flight > MAX_IN_FLIGHT:
+                raise ValueError(f"not sent: {MAX_IN_FLIGHT} requests were already in flight")
+            tokens = await _stream(
+                session, url, body | {"stream": True, "stream_options": {"include_usage": True}}, times
+            )
+            measured = Request(
+                sent - start, request.prompt_tokens, tokens, times[0] - sent, times[-1] - times[0], times[-1] - sent
+            )
+        except (aiohttp.ClientError, TimeoutError, ValueError, TypeError, AttributeError) as error:
+            result.errors[str(error) or type(error).__name__] += 1
+            measured = Request(sent - start, request.prompt_tokens, request.output_tokens, failed=True)
+        in_flight -= 1
+        result.requests.append(measured)
+        result.outputs.append(times)
+
+    async with (
+        aiohttp.ClientSession(
+            # A kept connection that the server closes just then would fail a request through no fault of the engine.
+            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            timeout=aiohttp.ClientTimeout(total=timeout),
+            headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
+        ) as session,
+    ):
+        model = model or await _first_model(session, url)
+        start = time.monotonic()
+        async with asyncio.TaskGroup() as tasks:
+            for request in trace:
+                await asyncio.sleep(start + request.arrival - time.monotonic())
+                tasks.create_task(send(request, session))
+    return result
+
+
+def excerpt(requests: Sequence[Request], start: float, end: float, speed: float = 1.0) -> list[Request]:
+    """Seconds `start` to `end` of a trace, moved to begin at zero."""
+    origin = requests[0].arrival + start
+    return [r._replace(arrival=(r.arrival - origin) / speed) for r in requests if 0 <= r.arrival - origin < end - start]

@@ -1,0 +1,56 @@
+"""The emulated router, compiled: each request goes to the less busy of two random ready engines, as Envoy's does."""
+
+from typing import Any
+
+from numba import njit
+
+from phasetune.tuner.twin.kernel import Config, advance, enqueue
+
+
+@njit(inline="always")
+def _own(shared: Config, budget: int, cap: int, curves: Any) -> Config:
+    s = shared
+    return Config(
+        *(
+            s.fixed,
+            s.weights,
+            s.per_token,
+            s.per_cached_token,
+            s.per_attention_pair,
+            budget,
+            cap,
+            s.blocks,
+            s.block_size,
+        ),
+        *(
+            s.chunked,
+            s.asynchronous,
+            s.reserve_prompt,
+            s.prefix_caching,
+            s.draft_tokens,
+            s.accepted_tokens,
+            curves,
+            s.noise,
+        ),
+    )
+
+
+@njit(cache=True, nogil=True)
+def route_and_run(
+    requests: Any, arriving: Any, choices: Any, routes: Any, alive: Any, until: float, shared: Config, pods: Any
+) -> None:
+    """Routes `arriving` by `choices`, notes where in `routes`, and runs every engine in `alive` up to `until`."""
+    engines, running, answering, knobs, curves, gaps, logs = pods
+    for place in range(len(arriving) + len(alive)):
+        routing = place < len(arriving)
+        time = requests[arriving[place]].ready if routing else until
+        for turn in range(2 if routing else 1):
+            slot = choices[place, turn] if routing else alive[place - len(arriving)]
+            # As under the live scheduler, requests admitted before keep their share of the budget.
+            config = _own(shared, max(knobs[slot, 0], engines[slot].running), knobs[slot, 1], curves[slot])
+            advance(engines[slot], requests, running[slot], answering, config, time, gaps[slot], logs[slot])
+        if routing:
+            first, second = choices[place, 0], choices[place, 1]
+            chosen = first if engines[first].unfinished <= engines[second].unfinished else second
+            routes[arriving[place]] = chosen
+            enqueue(engines[chosen], requests, arriving[place])

@@ -1,0 +1,93 @@
+"""What the client saw, from one pool or from a prefill and a decode pool."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from phasetune.distributions import Distribution, Sum
+from phasetune.observation import Observation, merged, observe_requests
+from phasetune.requests import Request
+from phasetune.slo import Role
+
+MIN_JOINED_SHARE = 0.5
+
+
+def join(prefill: Sequence[Request], decode: Sequence[Request]) -> list[Request]:
+    """Each request once, as its client saw it. The hand-over runs from the prefill's end to the first output."""
+    earlier = {request.id: request for request in prefill if request.id}
+    joined = []
+    for second in decode:
+        first = earlier.pop(second.id, None)
+        if first is None or first.ttft is None or second.ttft is None:
+            continue
+        # The stretch between the two engines is read off two clocks, and skew must not make it negative.
+        handover = max(0.0, second.arrival - first.arrival - first.ttft) + second.ttft
+        ttft = first.ttft + handover
+        e2e = ttft + (second.decode or 0.0)
+        joined.append(
+            first._replace(
+                output_tokens=second.output_tokens, handover=handover, ttft=ttft, decode=second.decode, e2e=e2e
+            )
+        )
+    return joined
+
+
+@dataclass(frozen=True)
+class Service:
+    """The observations of every engine that serves one model, by role."""
+
+    pools: Mapping[Role, Sequence[Observation]]
+
+    @property
+    def split(self) -> bool:
+        return "both" not in self.pools
+
+    @property
+    def entry(self) -> Sequence[Observation]:
+        """The engines that requests reach first."""
+        return self.pools["prefill" if self.split else "both"]
+
+    @property
+    def exit(self) -> Sequence[Observation]:
+        """The engines that stream the answers."""
+        return self.pools["decode" if self.split else "both"]
+
+    @property
+    def engines(self) -> list[Observation]:
+        return [engine for pool in self.pools.values() for engine in pool]
+
+    @cached_property
+    def front(self) -> Observation:
+        return merged(self.entry)
+
+    @cached_property
+    def back(self) -> Observation:
+        return merged(self.exit) if self.split else self.front
+
+    @cached_property
+    def requests(self) -> list[Request]:
+        return join(self.front.requests, self.back.requests) if self.split else self.front.requests
+
+    @property
+    def joined(self) -> bool:
+        """Whether enough requests were found on both sides to stand for all."""
+        total = max(self.back.span_count, self.back.total("finished") or 0)
+        return bool(self.requests) and len(self.requests) >= MIN_JOINED_SHARE * total
+
+    @property
+    def levels(self) -> list[str]:
+        return list(dict.fromkeys(self.front.levels + self.back.levels))
+
+    @cached_property
+    def phases(self) -> dict[str, Distribution]:
+        front = self.front.phases()
+        if not self.split:
+            return front
+        back = self.back.phases()
+        phases = {phase: front[phase] for phase in ("preparation", "queue", "prefill") if phase in front}
+        phases |= {phase: back[phase] for phase in ("decode", "tpot", "itl") if phase in back}
+        if "ttft" in back:
+            phases["handover"] = back["ttft"]
+        if "ttft" in front:
+            phases |= {phase: Sum(front["ttft"], back[phase]) for phase in ("ttft", "e2e") if phase in back}
+        return phases | observe_requests("", self.requests).phases() if self.joined else phases
