@@ -65,15 +65,15 @@ class LabTarget:
 
 
 def run_loop(
-    emulated: EmulatedFleet, spec: Spec, each_tick: Callable[[Report], None] = lambda report: None
+    emulated: EmulatedFleet, spec_at: Callable[[float], Spec], each_tick: Callable[[Report], None] = lambda report: None
 ) -> list[Decision]:
-    target = LabTarget(emulated, spec)
+    target = LabTarget(emulated, spec_at(0))
     loop = Loop(target, State(), target.clock, AtOnce())
 
     async def run() -> None:
         while not emulated.finished:
             emulated.run()
-            each_tick(await loop.tick(spec))
+            each_tick(await loop.tick(spec_at(emulated.now)))
 
     asyncio.run(run())
     return target.decisions

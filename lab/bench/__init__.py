@@ -1,0 +1,1 @@
+"""The comparison of phasetune with other scaling rules, on emulated fleets."""

@@ -1,0 +1,103 @@
+"""Every policy on one scenario and SLO."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from phasetune.knobs import Knobs
+from phasetune.lab.bench.hindsight import best_knobs, oracle, swept
+from phasetune.lab.bench.rivals import Rule, rivals
+from phasetune.lab.bench.scenarios import Scenario
+from phasetune.lab.bench.trials import Arena, Counts
+from phasetune.lab.fleet import EmulatedFleet, Result
+from phasetune.lab.pool import DEFAULT_KNOBS
+from phasetune.lab.target import run_loop
+from phasetune.slo import Objective, Spec
+from phasetune.units import format_percentile
+
+OPENING_SECONDS = 300.0
+
+
+@dataclass(frozen=True)
+class Entry:
+    scenario: str
+    slo: str
+    seed: int
+    policy: str
+    knobs: str
+    """`default` or `tuned`: the rival's throughout, and phasetune's at the start."""
+    result: Result
+    details: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Contest:
+    scenario: Scenario
+    slo: str
+    objectives: tuple[Objective, ...]
+    tuned: Knobs
+    starts: dict[tuple[int, str], Counts] = field(default_factory=dict)
+    """By seed and knobs. Every policy starts with the fleet that is right for the first five minutes."""
+    _hints: dict[tuple[str, str], Any] = field(default_factory=dict)
+    """The last seed's answers, from which this seed's searches start."""
+
+    @classmethod
+    def prepare(cls, scenario: Scenario, slo: str, objectives: tuple[Objective, ...] | None = None) -> "Contest":
+        objectives = objectives or scenario.objectives(slo)
+        return cls(scenario, slo, objectives, best_knobs(Arena(scenario, objectives, 0, scenario.load(0))))
+
+    def arena(self, seed: int) -> Arena:
+        return Arena(self.scenario, self.objectives, seed, self.scenario.load(seed))
+
+    def _start(self, arena: Arena, label: str) -> Counts:
+        if (arena.seed, label) not in self.starts:
+            opening, hint = arena.stretch(0, OPENING_SECONDS), self.starts.get((arena.seed - 1, label))
+            # Where no fleet meets the SLO on default knobs, a larger one is no better a start.
+            found = opening.fewest(self._knobs(label), hint) or opening.fewest(self.tuned)
+            self.starts[arena.seed, label] = found or arena.most
+        return self.starts[arena.seed, label]
+
+    def _knobs(self, label: str) -> Knobs:
+        return self.tuned if label == "tuned" else DEFAULT_KNOBS
+
+    def others(self, arena: Arena) -> Iterator[Entry]:
+        entry = partial(Entry, self.scenario.name, self.slo, arena.seed)
+        for label in ("tuned", "default"):
+            knobs, start = self._knobs(label), self._start(arena, label)
+            peak = self._hints["static", label] = arena.fewest(knobs, self._hints.get(("static", label))) or arena.most
+            yield entry("static", label, arena.static(knobs, peak), {"replicas": list(peak), **knobs.to_json()})
+            for name, rule in rivals(self.scenario.split).items():
+                play = partial(_with_threshold, arena, rule, knobs, start, peak)
+                self._hints[name, label], result = swept(play, len(rule.thresholds), self._hints.get((name, label)))
+                yield entry(name, label, result, {"threshold": rule.thresholds[self._hints[name, label]], **knobs.to_json()})
+            if label == "tuned":
+                yield entry("oracle", label, oracle(arena, knobs, peak), knobs.to_json())
+
+    def spec(self, manage: Sequence[str] = ("knobs", "replicas")) -> Spec:
+        objectives: dict[str, dict[str, str]] = {}
+        for phase, quantile, target in self.objectives:
+            objectives.setdefault(phase, {})[format_percentile(quantile)] = f"{target:f}s"
+        pools = [{"role": role, "manage": manage} for role in self.scenario.roles]
+        return Spec.model_validate({"objectives": objectives, "mode": "Apply", "gpus": {"max": self.scenario.max_gpus}, "pools": pools})
+
+    def phasetune(self, arena: Arena, label: str, spec: Spec | None = None) -> Entry:
+        """Engines are launched on vLLM's defaults, and for `tuned` are already running on the best fixed knobs."""
+        start, chosen = self._start(arena, label), spec or self.spec()
+        fleet = EmulatedFleet(arena.load, self.scenario.gpu, arena.layout(DEFAULT_KNOBS, start), arena.seed, detailed=True)
+        for pod in fleet.front.pods if label == "tuned" else ():
+            fleet.front.steer(pod, self.tuned)
+        kinds = [each.kind for each in run_loop(fleet, lambda now: chosen, lambda report: self.scenario.disturb(fleet))]
+        counts = {"trials": kinds.count("trial"), "promotions": kinds.count("promote"), "scalings": kinds.count("scale")}
+        return Entry(self.scenario.name, self.slo, arena.seed, "phasetune", label, fleet.result(self.objectives), counts)
+
+
+def _with_threshold(arena: Arena, rule: type[Rule], knobs: Knobs, start: Counts, peak: Counts, index: int) -> Result:
+    return arena.ruled(rule, rule.thresholds[index], knobs, start, peak)
+
+
+def compete(scenario: Scenario, slo: str, objectives: tuple[Objective, ...] | None, seeds: int) -> list[Entry]:
+    contest, entries = Contest.prepare(scenario, slo, objectives), []
+    for arena in map(contest.arena, range(seeds)):
+        entries += [*(contest.phasetune(arena, label) for label in ("default", "tuned")), *contest.others(arena)]
+    return entries

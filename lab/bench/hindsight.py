@@ -1,0 +1,89 @@
+"""What only hindsight can do: pick the best fixed knobs, each rule's best threshold, and the oracle's schedule."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from phasetune.knobs import Knobs
+from phasetune.lab.bench.trials import ENOUGH, Arena, Counts
+from phasetune.lab.fleet import MINUTE, Result
+from phasetune.lab.pool import DEFAULT_KNOBS, DRAIN_SECONDS, STARTUP_SECONDS
+from phasetune.tuner.workload import Floats, Ints
+
+BUDGETS = (1024, 768, 512, 384, 256, 1536, 2048, 4096, 8192)
+ORACLE_SIZES = 9
+# What a missed minute of average traffic is worth, in minutes of the whole fleet. The last allows no miss.
+MISS_PRICES = (0.1, 0.2, 0.4, 0.8, 1.6, 4, 1e3)
+
+
+def best_knobs(arena: Arena) -> Knobs:
+    """Those that need the smallest fixed fleet in the busiest hour; of equals, those that do best on one GPU fewer."""
+    hours = np.bincount((arena.load.arrival // 3600).astype(int), arena.load.prompt)
+    peak = arena if len(hours) <= 2 else arena.stretch(3600 * float(hours.argmax()), 3600)
+    ranks: dict[Knobs, tuple[float, float]] = {}
+    least: Counts | None = None
+    for knobs in (Knobs(budget, min(budget, DEFAULT_KNOBS.batch_cap)) for budget in BUDGETS):
+        if least and peak.static(knobs, least).attainment < ENOUGH:
+            continue
+        if (counts := peak.fewest(knobs, least)) is None:
+            ranks[knobs] = np.inf, -peak.static(knobs, peak.most).attainment
+        else:
+            least = counts
+            ranks[knobs] = sum(counts), -peak.static(knobs, (max(1, counts[0] - 1), *counts[1:])).attainment
+    return min(ranks, key=ranks.__getitem__)
+
+
+def swept(play: Callable[[int], Result], steps: int, guess: int | None) -> tuple[int, Result]:
+    """The cheapest setting that attains enough, on a ladder from careful to bold; failing that, the one that attains most."""
+    tried: dict[int, Result] = {}
+
+    def holds(index: int) -> bool:
+        if index not in tried:
+            tried[index] = play(index)
+        return tried[index].attainment >= ENOUGH
+
+    good, bad, stride = -1, steps, 1
+    index = steps // 2 if guess is None else guess
+    while bad - good > 1:
+        good, bad = (index, bad) if holds(index) else (good, index)
+        middle = (good + bad) // 2
+        index = middle if guess is None else min(good + stride, middle) if index == good else max(bad - stride, middle)
+        stride *= 2
+    return min(tried.items(), key=lambda item: (-min(item[1].attainment, ENOUGH), item[1].gpu_hours))
+
+
+def oracle(arena: Arena, knobs: Knobs, peak: Counts) -> Result:
+    """Learns from fixed fleets what each minute needs, and finds the cheapest schedule that attains enough."""
+    tables = []
+    for index, count in enumerate(peak):
+        most = min(arena.most[index], max(count + 1, round(1.25 * count)))
+        sizes = np.unique(np.linspace(max(1, count // 4), most, ORACLE_SIZES).round().astype(np.int64))
+        ample = [min(round(1.5 * each) + 1, limit) for each, limit in zip(peak, arena.most, strict=True)]
+        results = [arena.static(knobs, (*ample[:index], int(size), *ample[index + 1 :])) for size in sizes]
+        weights = np.array([minute.requests for minute in results[0].minutes])
+        missed = np.array([[not minute.met for minute in result.minutes] for result in results])
+        # A minute counts as met only if every larger fleet met it too, so that luck is not planned on.
+        missed = np.maximum.accumulate(missed[::-1])[::-1] * weights / weights.mean()
+        every = np.arange(sizes[0], sizes[-1] + 1)
+        tables.append((every, np.array([np.interp(every, sizes, minute) for minute in missed.T]).T))
+
+    def play(index: int) -> Result:
+        price = MISS_PRICES[-1 - index] * sum(peak)
+        return arena.scheduled(knobs, [_cheapest(sizes, price * missed) for sizes, missed in tables])
+
+    planned, fixed = swept(play, len(MISS_PRICES), None)[1], arena.static(knobs, peak)
+    return min(planned, fixed, key=lambda result: (-min(result.attainment, ENOUGH), result.gpu_hours))
+
+
+def _cheapest(sizes: Ints, penalties: Floats) -> Ints:
+    """A shortest path over (minute, size), in which a pod costs its start-up and its drain."""
+    change = sizes[:, None] - sizes[None, :]
+    moving = np.where(change > 0, change * STARTUP_SECONDS, -change * DRAIN_SECONDS) / MINUTE
+    cost, origins = np.zeros(len(sizes)), []
+    for penalty in penalties.T:
+        origins.append((cost + moving).argmin(axis=1))
+        cost = (cost + moving).min(axis=1) + sizes + penalty
+    path = [int(cost.argmin())]
+    for origin in origins[:0:-1]:
+        path.append(int(origin[path[-1]]))
+    return sizes[path[::-1]]
