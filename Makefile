@@ -1,4 +1,6 @@
 PYTHON ?= python3
+BUILDER ?= docker
+IMAGE ?= phasetune:0.1.0
 BIN := .venv/bin
 SOURCES := $(sort $(shell find core sources exporters tuner controller dashboards engine lab cli \
 	-name '*.py' -o -name '*.html'))
@@ -6,7 +8,7 @@ SOURCES := $(sort $(shell find core sources exporters tuner controller dashboard
 INSTALLED := .venv/installed-$(firstword $(shell echo $(SOURCES) | cksum))
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test lint test-real test-install rig retune lock
+.PHONY: install demo test lint test-real test-install rig retune lock generate image test-cluster e2e
 
 install: $(INSTALLED)
 
@@ -48,6 +50,28 @@ test-real: rig .tools/prometheus
 
 test-install: install
 	$(BIN)/pytest tests/install
+
+.tools/kube/ready:
+	tests/cluster/rig/install .tools/kube control-plane
+	touch $@
+
+test-cluster: install .tools/kube/ready
+	$(BIN)/pytest tests/cluster
+
+e2e: rig
+	tests/e2e/run $(E2E_KUBECONFIG)
+
+generate: install
+	$(BIN)/python -m tests.generated
+
+image: install
+	$(BUILDER) build --tag $(IMAGE) .
+	$(MAKE) dist/sbom.cdx.json
+
+dist/sbom.cdx.json: requirements.lock pyproject.toml | install
+	mkdir -p dist
+	$(BIN)/uv pip compile --quiet --no-header --no-annotate --constraint requirements.lock pyproject.toml | \
+		$(BIN)/uv tool run --quiet --from 'cyclonedx-bom>=7,<8' cyclonedx-py requirements - --output-file $@
 
 retune: rig
 	$(BIN)/python -m benchmarks.retune $(if $(TRACE),--trace $(TRACE)) $(CASES)

@@ -76,3 +76,11 @@ def log_to_stderr() -> None:
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
     logging.getLogger("phasetune").setLevel(logging.INFO)
+
+
+def labels(pairs: list[str] | None) -> dict[str, str]:
+    from phasetune.errors import InputError
+
+    if odd := [pair for pair in pairs or () if "=" not in pair]:
+        raise InputError(f"{odd[0]!r} is not a label; write it like namespace=chat")
+    return dict(pair.split("=", 1) for pair in pairs or ())

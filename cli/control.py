@@ -37,7 +37,7 @@ def run(
     listen: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Serve a status page and /metrics.")] = None,
     duration: Annotated[str | None, typer.Option(metavar="DURATION", help="Stop after this long.")] = None,
     interval: Annotated[str, typer.Option(metavar="DURATION", help="Between decisions.")] = "5s",
-    as_json: Annotated[bool, typer.Option("--json", help="Print the final state as one JSON object.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the final status as one JSON object.")] = False,
 ) -> None:
     """Hold an SLO on local engines. Only mode Apply changes anything."""
     import asyncio
@@ -53,6 +53,6 @@ def run(
 
     log_to_stderr()
     limit = seconds(duration, "--duration") if duration else None
-    state = asyncio.run(run_locally(file, name, state_dir, listen, seconds(interval, "--interval"), limit, tell))
+    status = asyncio.run(run_locally(file, name, state_dir, listen, seconds(interval, "--interval"), limit, tell))
     if as_json:
-        print_json(state.model_dump(mode="json", by_alias=True))
+        print_json(status)

@@ -1,11 +1,13 @@
 """Command-line sources into observations."""
 
+import contextlib
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import httpx
 
+from phasetune.cli.common import labels
 from phasetune.errors import InputError
 from phasetune.exporters.client import Reader
 from phasetune.observation import Observation
@@ -31,11 +33,10 @@ def moment(text: str, flag: str) -> float:
     """`now`, how long ago, seconds since 1970, or a date and time."""
     if text == "now":
         return time.time()
-    for read in (lambda: time.time() - parse_duration(text.removeprefix("-")), lambda: cells.number(text)):
-        try:
-            return read()
-        except ValueError:
-            continue
+    with contextlib.suppress(ValueError):
+        return time.time() - parse_duration(text.removeprefix("-"))
+    with contextlib.suppress(ValueError):
+        return cells.number(text)
     try:
         return cells.moment(text)
     except ValueError as error:
@@ -84,16 +85,11 @@ class Sources:
 
 
 def from_prometheus(
-    url: str, start: str, end: str, labels: list[str], roles: dict[Role, list[str]] | None, model: str | None
+    url: str, start: str, end: str, pairs: list[str], roles: dict[Role, list[str]] | None, model: str | None
 ) -> dict[Role, list[Observation]]:
-    def parsed(pairs: list[str]) -> dict[str, str]:
-        if odd := [pair for pair in pairs if "=" not in pair]:
-            raise InputError(f"{odd[0]!r} is not a label; write it like namespace=chat")
-        return dict(pair.split("=", 1) for pair in pairs)
-
     times = moment(start, "--from"), moment(end, "--to")
     with httpx.Client() as client:
         return {
-            role: read_range(client, checked_url(url), *times, parsed(labels + own), model)
+            role: read_range(client, checked_url(url), *times, labels(pairs + own), model)
             for role, own in (roles or {"both": []}).items()
         }

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from phasetune.cli.common import Json, Seed, SloFile, SloName, number_option, print_json, say
+from phasetune.cli.common import Json, Seed, SloFile, SloName, count_option, number_option, print_json, say
 
 
 def demo(
@@ -66,3 +66,47 @@ def replay(
     if output:
         fields = ("arrival", "prompt_tokens", "output_tokens", "ttft", "e2e", "failed")
         write_text(output, "".join(json.dumps({f: getattr(r, f) for f in fields}) + "\n" for r in observation.requests))
+
+
+def bench(
+    trace: Annotated[Path | None, typer.Option(metavar="FILE", help="Your own requests; ten minutes or more.")] = None,
+    slo: Annotated[Path | None, typer.Option(metavar="FILE", help="Your own objectives, gpus.max and layout.")] = None,
+    name: SloName = None,
+    load: Annotated[float | None, number_option("Times the trace. Default: to about a dozen GPUs.", 1e-3, 1e4)] = None,
+    kernel_times: Annotated[Path | None, typer.Option(metavar="DIR", help="Measured costs for the GPU.")] = None,
+    data: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Run the reference scenarios on these files.")
+    ] = None,
+    scenario: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Only these.")] = None,
+    seeds: Annotated[int, count_option("Runs of each.", most=100)] = 1,
+    jobs: Annotated[int, count_option("Processes.", most=256)] = 2,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a page with plots.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Compare phasetune with other scaling rules on emulated fleets. Takes a minute or two for each scenario."""
+    from dataclasses import replace
+
+    from phasetune.errors import InputError
+    from phasetune.lab.bench import results, scenarios
+    from phasetune.lab.bench.contest import compete_all
+    from phasetune.lab.gpus import measured_gpu, smooth_gpu
+    from phasetune.sources.files import read_slo, write_text
+
+    gpu, spec = measured_gpu(kernel_times) if kernel_times else smooth_gpu(), read_slo(slo, name).spec if slo else None
+    if trace:
+        chosen = [replace(scenarios.trace_scenario(trace, gpu, load), split=bool(spec and len(spec.pools) > 1))]
+    else:
+        chosen = scenarios.reference_scenarios(data) if data else scenarios.generated_scenarios(gpu)
+    if unknown := set(scenario or ()) - {each.name for each in chosen}:
+        raise InputError(f"no scenario is called {min(unknown)}; choose from {', '.join(each.name for each in chosen)}")
+    chosen = [each for each in chosen if not scenario or each.name in scenario]
+    if spec and spec.gpus.max:
+        chosen = [replace(each, max_gpus=min(spec.gpus.max, scenarios.MAX_GPUS)) for each in chosen]
+    slos = {slo.stem: spec.objectives.all()} if slo and spec else dict.fromkeys(scenarios.SLOS)
+    entries = []
+    for finished in compete_all(chosen, slos, seeds, jobs):
+        say(f"{finished[0].scenario} under {finished[0].slo} is done")
+        entries += finished
+    print_json(results.to_json(entries)) if as_json else print(results.to_text(entries))
+    if html:
+        write_text(html, results.to_html(entries))

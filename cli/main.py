@@ -1,16 +1,17 @@
 """The `phasetune` command."""
 
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
 from phasetune import __version__
-from phasetune.cli import control, lab, observe, planning, sidecar
+from phasetune.cli import cluster, control, lab, monitoring, observe, planning, sidecar
 from phasetune.cli.common import friendly
 
 # Rich's help layout alone would take longer to load than all the rest.
 app = typer.Typer(rich_markup_mode=None, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (
+_COMMANDS: tuple[Callable[..., None], ...] = (
     lab.demo,
     control.validate,
     observe.report,
@@ -21,8 +22,14 @@ for command in (
     planning.predict,
     planning.plan,
     control.run,
+    cluster.operator,
+    cluster.export,
+    monitoring.rules,
+    monitoring.dashboards,
+    lab.bench,
     lab.replay,
-):
+)
+for command in _COMMANDS:
     app.command()(friendly(command))
 
 

@@ -23,6 +23,9 @@ def report(
     decode: Decode = None,
     interval: Interval = None,
     watch: Annotated[str | None, typer.Option(metavar="DURATION", help="Watch URLs for this long first.")] = None,
+    window: Annotated[
+        str | None, typer.Option(metavar="DURATION", help="Of sidecars. Default: the SLO's, or 5m.")
+    ] = None,
     prometheus: Annotated[str | None, typer.Option(metavar="URL", help="Read from this Prometheus server.")] = None,
     start: Annotated[
         str, typer.Option("--from", metavar="TIME", help="With --prometheus: a time, or how long ago.")
@@ -48,6 +51,7 @@ def report(
 
     spec = read_slo(slo, name).spec if slo else None
     reading = Sources(seconds(interval, "--interval") if interval else None, model, spec.window if spec else 300.0)
+    reading.window = seconds(window, "--window") if window else reading.window
     reading.watch = seconds(watch, "--watch") if watch else None
     if prometheus and sources:
         raise InputError("give sources or --prometheus, not both; choose series with --label NAME=VALUE")

@@ -85,9 +85,8 @@ def _bars(document: Document) -> list[str]:
         cells = []
         for name in ("ttftP95", "itlP99"):
             longest = max(each[name] for each in points) or 1
-            cells.append(
-                f"{'█' * max(1, round(BAR_WIDTH * point[name] / longest)) + ' ' + format_duration(point[name]):<{BAR_WIDTH + 10}}"
-            )
+            bar = "█" * max(1, round(BAR_WIDTH * point[name] / longest))
+            cells.append(f"{bar} {format_duration(point[name])}".ljust(BAR_WIDTH + 10))
         mark = ">" if point["tokenBudget"] == document["pools"][0]["tokenBudget"] else " "
         lines.append(f"{mark}{point['tokenBudget']:>7}  {''.join(cells)}".rstrip())
     return lines

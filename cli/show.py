@@ -104,7 +104,9 @@ def _cell(figure: Document) -> str:
         return format_duration(estimate.value)
     if estimate.high is None:
         return f"over {format_duration(estimate.low)}"
-    return f"{format_duration(estimate.value)}\n({format_duration(estimate.low)} - {format_duration(estimate.high)})"
+    value = format_duration(estimate.value)
+    scale = 1000 if value.endswith("ms") else 1
+    return f"{value}\n[{float(f'{estimate.low * scale:.3g}'):g}-{float(f'{estimate.high * scale:.3g}'):g}]"
 
 
 def _figures(document: Document) -> str:

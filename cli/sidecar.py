@@ -12,7 +12,7 @@ def exporter(
     engine: Annotated[str, typer.Option(metavar="URL", help="The engine to scrape.")],
     listen: Annotated[
         str, typer.Option(metavar="HOST:PORT", help="For /metrics, and spans by HTTP.")
-    ] = "127.0.0.1:9400",
+    ] = "127.0.0.1:9470",
     listen_grpc: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Also take spans by gRPC.")] = None,
     live_dir: Annotated[Path | None, typer.Option(metavar="DIR", help="The engine's PHASETUNE_LIVE_DIR.")] = None,
     window: Annotated[str, typer.Option(metavar="DURATION", help="For the exported percentiles.")] = "5m",

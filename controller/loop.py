@@ -55,6 +55,7 @@ class Loop:
         self._assessed: tuple[float, Spec, Assessment] | None = None
         self._studies: dict[str, tuple[StudyOrder, Future[Study]]] = {}
         self._failed_actions: list[Trouble] = []
+        self._unscaled: frozenset[str] = frozenset()
 
     async def tick(self, spec: Spec) -> Report:
         fleet = await self.target.fleet(spec)
@@ -63,7 +64,9 @@ class Loop:
         for name, pool in self.state.pools.items():
             if pool.trial and pool.trial.replica in recent and (seconds := trial_seconds(pool.trial, self.clock())):
                 (trials[name],) = await self.target.read([pool.trial.replica], seconds, True)
-        inputs = Inputs(fleet, recent, await self._assessment(spec, fleet), trials, self._finished_studies())
+        inputs = Inputs(
+            fleet, recent, await self._assessment(spec, fleet), trials, self._finished_studies(), self._unscaled
+        )
         now = self.clock()
         outcome = decide(spec, inputs, self.state, now)
         outcome = replace(outcome, troubles=outcome.troubles + self._failed_actions)
@@ -94,9 +97,11 @@ class Loop:
         """Saves first: after a crash in between, the next tick brings the engines in line with the saved state."""
         await self.target.save(report)
         self.state, self.report, self._failed_actions = report.outcome.state, report, []
+        self._unscaled = frozenset(each.pool for each in report.outcome.actions if isinstance(each, SetReplicas))
         for action in report.outcome.actions:
             try:
                 await self.target.act(action)
+                self._unscaled -= {action.pool} if isinstance(action, SetReplicas) else set()
             except InputError as error:
                 logger.warning("%s", error)
                 self._failed_actions = [Trouble("ActionFailed", f"{action.pool}: {error}")]

@@ -62,8 +62,11 @@ class Sketch:
 
     def merge(self, other: "Sketch") -> None:
         bins = self.bins
-        for key, weight in other.bins.items():
-            bins[key] = bins.get(key, 0) + weight
+        if bins:
+            for key, weight in other.bins.items():
+                bins[key] = bins[key] + weight if key in bins else weight
+        else:
+            bins.update(other.bins)
         self.count += other.count
         self.total += other.total
 

@@ -66,3 +66,37 @@ SCRAPES = _metric("scrapes_total", "counter", "Scrapes of the engine: ok or fail
 RESTARTS = _metric("engine_restarts_total", "counter", "Times that the engine's counters were reset.")
 SPANS = _metric("spans_total", "counter", "Request spans: accepted, late, duplicate, invalid or dropped.", "outcome")
 EXPORT_FAILURES = _metric("export_failures_total", "counter", "Batches that a collector did not get.", "signal")
+
+
+def _slo_metric(name: str, help: str, *labels: str) -> Metric:
+    return _metric(name, "counter" if name.endswith("_total") else "gauge", help, "namespace", "slo", *labels)
+
+
+_OBJECTIVE = ("phase", "percentile")
+LEADER = _metric("controller_leader", "gauge", "1 on the controller that decides.")
+LAST_TICK = _slo_metric("slo_last_tick_timestamp_seconds", "When the SLO was last decided on.")
+SLO_INFO = _slo_metric("slo_info", "The SLO's mode.", "mode")
+SLO_MET = _slo_metric("slo_met", "1 if met and 0 if broken. Absent while not known.")
+SLO_PHASE = _slo_metric("slo_phase_seconds", "Percentiles over the SLO's window, as clients see them.", *_OBJECTIVE)
+DIAGNOSIS = _slo_metric("slo_diagnosis_rank", "The rank of each cause found; 1 is the first.", "cause")
+TROUBLE = _slo_metric("slo_trouble", "1 for each condition that hampers the controller.", "reason")
+DEMAND = _slo_metric("slo_requests_per_second", "Arrivals over the SLO's window.")
+GOODPUT = _slo_metric("slo_goodput_per_second", "Requests that meet every per-request objective.")
+COST = _slo_metric("slo_cost_per_million_tokens", "Per output token, in the currency of gpus.pricePerHour.")
+OBJECTIVE_TARGET = _slo_metric("objective_target_seconds", "The objective's target.", *_OBJECTIVE)
+OBJECTIVE_MEASURED = _slo_metric("objective_measured_seconds", "The objective's percentile, measured.", *_OBJECTIVE)
+OBJECTIVE_ALLOWED = _slo_metric(
+    "objective_allowed_ratio", "The share of samples that may miss the target.", *_OBJECTIVE
+)
+OBJECTIVE_SAMPLES = _slo_metric("objective_samples_per_second", "Samples of the objective's phase.", *_OBJECTIVE)
+OBJECTIVE_MISSES = _slo_metric("objective_misses_per_second", "Samples that surely missed the target.", *_OBJECTIVE)
+PREDICTED = _slo_metric(
+    "objective_predicted_seconds", "What the twin gives for the knobs in force.", "pool", *_OBJECTIVE
+)
+POOL_GPUS = _slo_metric("pool_gpus", "GPUs that the pool's replicas ask for.", "pool")
+POOL_REPLICAS = _slo_metric("pool_replicas", "Replicas: in_force and ready.", "pool", "state")
+WANTED_REPLICAS = _slo_metric("pool_wanted_replicas", "The count that phasetune wants, for an HPA to follow.", "pool")
+POOL_TOKEN_BUDGET = _slo_metric("pool_token_budget", "The budget: in_force, wanted and trial.", "pool", "state")
+POOL_BATCH_CAP = _slo_metric("pool_batch_cap", "The cap: in_force, wanted and trial.", "pool", "state")
+REPLICA_INFO = _slo_metric("replica_info", "Which pool a pod is in, for joining sidecar metrics.", "pool", "pod")
+DECISIONS = _slo_metric("decisions_total", "Trials, their outcomes, and replica changes.", "pool", "kind")

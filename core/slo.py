@@ -1,5 +1,6 @@
 """The InferenceSLO resource."""
 
+import re
 from datetime import datetime
 from itertools import pairwise
 from typing import Annotated, Any, Literal, NamedTuple, Self
@@ -7,9 +8,10 @@ from urllib.parse import urlsplit
 from zoneinfo import ZoneInfo
 
 from cronsim import CronSim, CronSimError
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema, model_validator
 from pydantic.alias_generators import to_camel
 
+from phasetune.knobs import Knobs
 from phasetune.requests import phase_label
 from phasetune.units import format_duration, format_percentile, parse_duration, parse_percentile
 
@@ -79,10 +81,23 @@ def _window(seconds: float) -> float:
     return seconds
 
 
-Duration = Annotated[float, BeforeValidator(parse_duration)]
+def _duration(text: Any) -> float:
+    """Without days, which Kubernetes cannot compare."""
+    seconds = parse_duration(text)
+    if not re.fullmatch(DURATION_PATTERN, str(text)) or len(str(text)) > 32:
+        raise ValueError(f"{text!r} is not a duration; write it like 250ms, 1.5s, 5m or 24h")
+    return seconds
+
+
+DURATION_PATTERN = r"^(([0-9]+([.][0-9]+)?|[.][0-9]+) ?(us|µs|ms|s|m|h))+$"
+Duration = Annotated[
+    float, BeforeValidator(_duration), WithJsonSchema({"type": "string", "pattern": DURATION_PATTERN, "maxLength": 32})
+]
 Count = Annotated[int, Field(strict=True, ge=1, le=10**9)]
 Name = Annotated[str, Field(max_length=253, pattern=r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$")]
-Targets = Annotated[dict[Annotated[str, AfterValidator(_percentile)], Duration], AfterValidator(_rising)]
+Targets = Annotated[
+    dict[Annotated[str, AfterValidator(_percentile)], Duration], Field(max_length=8), AfterValidator(_rising)
+]
 
 
 class Model(BaseModel):
@@ -132,8 +147,8 @@ class Gpus(Model):
 
 
 class TargetRef(Model):
-    api_version: str | None = None
-    kind: Annotated[str, Field(min_length=1)]
+    api_version: Annotated[str, Field(max_length=320, pattern=r"^([a-z0-9][-a-z0-9.]*/)?v[a-z0-9]+$")] | None = None
+    kind: Annotated[str, Field(max_length=63, pattern=r"^[A-Z][A-Za-z0-9]*$")]
     name: Name
 
 
@@ -192,6 +207,10 @@ class Pool(Model):
     launch: Launch | None = None
     router_queue: RouterQueue | None = None
 
+    @property
+    def stated_knobs(self) -> Knobs | None:
+        return Knobs(self.launch.token_budget, self.launch.batch_cap) if self.launch else None
+
     @model_validator(mode="before")
     @classmethod
     def _named_for_its_role(cls, value: Any) -> Any:
@@ -226,8 +245,8 @@ class Spec(Model):
     mode: Mode = "Recommend"
     headroom: Annotated[float, Field(strict=True, ge=0, le=1)] = 0.15
     gpus: Gpus = Gpus()
-    pools: Annotated[tuple[Pool, ...], AfterValidator(_layout)] = (Pool(),)
-    schedules: tuple[Schedule, ...] = ()
+    pools: Annotated[tuple[Pool, ...], Field(max_length=2), AfterValidator(_layout)] = (Pool(),)
+    schedules: Annotated[tuple[Schedule, ...], Field(max_length=32)] = ()
 
     @model_validator(mode="after")
     def _affordable(self) -> Self:

@@ -29,7 +29,7 @@ _MODELS: dict[object, type[slo.Model]] = {
 }
 _MESSAGES = {
     "missing": "is required; add it",
-    "string_pattern_mismatch": "must be lower-case letters, digits, '-' and '.'",
+    "string_pattern_mismatch": "is not spelt as Kubernetes wants: names in lower case, kinds like Deployment",
     "model_type": "must be a mapping of fields",
     "dict_type": "must be a mapping, like {p95: 1s}",
     "tuple_type": "must be a list, like [a, b]",
@@ -70,7 +70,7 @@ def _resources(text: str, source: str) -> Iterator[tuple[yaml.Node, Any]]:
             node = loader.get_node()
             assert node is not None
             _check_tree(node, source)
-            value = loader.construct_document(node)  # type: ignore[no-untyped-call]
+            value = loader.construct_document(node)
             if isinstance(value, dict) and value.get("kind") == "List" and isinstance(value.get("items"), list):
                 items = next(child for key, child in node.value if key.value == "items")
                 yield from zip(items.value, value["items"], strict=True)

@@ -1,6 +1,5 @@
 """Self-contained HTML pages. Every value is escaped, and nothing is loaded from elsewhere."""
 
-import time
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,6 @@ _TEMPLATES = jinja2.Environment(
 _TEMPLATES.globals["PHASES"] = PHASES
 _TEMPLATES.filters["duration"] = format_duration
 _TEMPLATES.filters["phase"] = phase_label
-_TEMPLATES.filters["clock"] = lambda seconds: time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(seconds))
 
 
 def render(template: str, **values: Any) -> str:

@@ -18,6 +18,7 @@ from phasetune.requests import PHASES
 from phasetune.units import format_percentile
 
 Labels = tuple[str, ...]
+EXPOSITION_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 SPAN_OUTCOMES = ("accepted", "late", "duplicate", "invalid", "dropped")
 
 

@@ -33,7 +33,7 @@ def _histogram_points(family: Family, start: int, now: int) -> list[otel.Histogr
         total = next(sample.value for sample in samples if sample.name.endswith("_sum"))
         edges = [float(sample.labels["le"]) for sample in buckets[:-1]]
         # The least and greatest sample are not known, and OTLP lets both be left out.
-        points.append(otel.HistogramDataPoint(dict(labels), start, now, sum(counts), total, counts, edges, None, None))  # type: ignore[arg-type]
+        points.append(otel.HistogramDataPoint(dict(labels), start, now, sum(counts), total, counts, edges, None, None))
     return points
 
 

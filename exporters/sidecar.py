@@ -10,13 +10,12 @@ from prometheus_client.core import Metric as Family
 
 from phasetune.errors import InputError
 from phasetune.exporters.client import OBSERVATION, OBSERVATION_PATH
-from phasetune.exporters.families import distribution_families, exposition, state_families
+from phasetune.exporters.families import EXPOSITION_TYPE, distribution_families, exposition, state_families
 from phasetune.exporters.intake import JSON, MAX_BATCH_BYTES, PROTOBUF, Intake, inflated
 from phasetune.exporters.watcher import Watcher
 from phasetune.exporters.web import bounded_body, plain_app
 from phasetune.observation import Observation
 
-EXPOSITION_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 WINDOW_CACHE_SECONDS = 4.0
 
 

@@ -13,7 +13,7 @@ def listen(address: str) -> socket.socket:
     """Binds before anything else starts, so that a port in use is a plain error."""
     host, colon, port = address.rpartition(":")
     if not (colon and port.isdecimal() and int(port) < 65536):
-        raise InputError(f"{address!r} is not an address to listen on; write it like 127.0.0.1:9400")
+        raise InputError(f"{address!r} is not an address to listen on; write it like 127.0.0.1:9470")
     host = host.strip("[]")
     try:
         if not host and socket.has_dualstack_ipv6():

@@ -75,7 +75,9 @@ class Story:
     def to_text(self) -> str:
         parts = [textwrap.fill(SETTING, 100), "", f"The breach: {self.finding.cause}"]
         parts += [textwrap.fill(self.finding.evidence, 100, initial_indent="  ", subsequent_indent="  "), ""]
-        parts += [textwrap.fill(f"{t} {kind:<9} {why}", 100, subsequent_indent=" " * 16) for t, kind, why in self._log()]
+        parts += [
+            textwrap.fill(f"{t} {kind:<9} {why}", 100, subsequent_indent=" " * 16) for t, kind, why in self._log()
+        ]
         return "\n".join([*parts, "", *("{:<14}{:>10}{:>10}{:>10}".format(*row) for row in self._rows())])
 
     def to_html(self) -> str:

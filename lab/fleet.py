@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -74,7 +75,7 @@ class EmulatedFleet:
             self._in_prefill = waiting[~due]
         if not self.finished:
             if not self.now % MINUTE:
-                self._gaps.append(np.zeros(len(GAP_EDGES) - 1, np.float32))  # type: ignore[arg-type]
+                self._gaps.append(np.zeros(len(GAP_EDGES) - 1, np.float32))
                 self._gpus.append(0.0)
                 self._knobs.append(self.front.new_pod_knobs or self.front.launch)
             self._gaps[-1] += self.back.gaps
@@ -98,7 +99,7 @@ class EmulatedFleet:
         times = {each.phase: self.client_times(each.phase, slice(None)) for each in objectives if each.phase != "itl"}
         starts = np.searchsorted(self.load.arrival, np.arange(len(self._gpus) + 1) * MINUTE)
         minutes = []
-        for index, (start, end) in enumerate(zip(starts, starts[1:], strict=False)):
+        for index, (start, end) in enumerate(pairwise(starts)):
             values = {
                 each.name: gap_quantile(self._gaps[index], each.quantile)
                 if each.phase == "itl"

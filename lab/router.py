@@ -1,4 +1,7 @@
-"""The emulated router, compiled: each request goes to the less busy of two random ready engines, as Envoy's does."""
+"""The emulated router, compiled: each request goes to the less busy of two random ready engines, as Envoy's does.
+
+Numba's cache does not notice changes to the kernel that this calls: touch this file after editing that one.
+"""
 
 from typing import Any
 

@@ -65,7 +65,7 @@ class Sidecars:
         return observation
 
     def _own(self, piece: Slice, slot: int) -> Ints:
-        return piece.reported[self.pool.routes[piece.reported] == slot]
+        return np.asarray(piece.reported[self.pool.routes[piece.reported] == slot])
 
     def _times(self, indices: Ints) -> dict[str, Floats]:
         rows = self.pool.requests.take(indices)

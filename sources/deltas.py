@@ -41,7 +41,8 @@ class Differ:
                 after.gauges, before.counters | after.counters, before.histograms | after.histograms
             )
             # A figure that first appears on a working engine may be old, unless it was announced as still empty.
-            fresh = scrape.declared if last is None or not any(before.counters.values()) else last.declared
+            unused = not any(before.counters.values()) and (last is None or "output_tokens" in last.declared)
+            fresh = scrape.declared if last is None or replaced or key in reset or unused else last.declared
             grown, histograms = _growth(before, after, fresh)
             change.add_histograms(histograms)
             for name, value in grown.items():

@@ -4,7 +4,6 @@ import json
 import math
 import re
 from collections import defaultdict
-from itertools import pairwise
 
 import httpx
 
@@ -20,13 +19,12 @@ MIN_STEP_SECONDS = 1.0
 QUERY_SECONDS = 60.0
 
 
-def selector(names: str, labels: dict[str, str]) -> str:
+def matchers(labels: dict[str, str]) -> str:
     """Label values are quoted, so they cannot change the query."""
     for name in labels:
         if not re.fullmatch(r"[a-zA-Z_]\w*", name, re.ASCII):
             raise InputError(f"{name!r} is not a label name; write --label like namespace=chat")
-    matchers = [f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in labels.items()]
-    return "{" + ",".join([f"__name__=~{json.dumps(names)}", *matchers]) + "}"
+    return ", ".join(f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in labels.items())
 
 
 def _engine_metrics() -> str:
@@ -46,15 +44,15 @@ def read_range(
         raise InputError("the range ends before it starts; check --from and --to")
     steps = min(MAX_STEPS, math.ceil((end - start) / MIN_STEP_SECONDS))
     times = [start + (end - start) * index / steps for index in range(steps + 1)]
-    query = selector(f"{_engine_metrics()}|{START_TIME}", labels)
+    query = f'{{__name__=~"{_engine_metrics()}|{START_TIME}", {matchers(labels)}}}'
     differs: dict[str, Differ] = {}
     observations: dict[str, Observation] = {}
-    for earlier, time in pairwise([None, *times]):
+    for time in times:
         for target, samples in _instant(client, url, query, time).items():
             try:
                 scrape = read_samples(samples, model)
                 # An engine born within the range did all its work within it.
-                born = earlier is not None and (scrape.started_at or 0) >= start
+                born = time > start and (scrape.started_at or 0) >= start
                 change = differs.setdefault(target, Differ(from_start=born)).advance(scrape, time)
             except InputError:
                 continue  # Not an engine, another model, or a scrape that Prometheus only half ingested.

@@ -23,7 +23,8 @@ def is_scrape(path: Path) -> bool:
 
 def split_sources(paths: list[Path]) -> tuple[list[Path], list[Path]]:
     """The scrapes and the traces among files and folders."""
-    scrapes, traces = [], []
+    scrapes: list[Path] = []
+    traces: list[Path] = []
     for path in paths:
         if not path.is_dir():
             (scrapes if is_scrape(path) else traces).append(path)
@@ -40,7 +41,7 @@ def split_sources(paths: list[Path]) -> tuple[list[Path], list[Path]]:
 
 
 def read_saved(paths: list[Path], interval: float | None, model: str | None, notes: list[str]) -> list[Observation]:
-    """One observation for each engine. Scrapes in different folders, or traces of the same time, are different engines."""
+    """One for each engine. Scrapes in different folders, or traces of the same time, are different engines."""
     scrapes, traces = split_sources(paths)
     folders: dict[Path, list[Path]] = {}
     for path in scrapes:

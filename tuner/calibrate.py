@@ -50,7 +50,10 @@ def observed_traits(observation: Observation, kv_tokens: int) -> EngineTraits:
 
 def calibrate(runs: Sequence[Run], traits: EngineTraits, with_alternatives: bool = True) -> Profile:
     evidence = [weigh(run) for run in runs]
-    fits = [_fit(evidence, traits, start) for start in _starts(min(each.step_seconds for each in evidence))]
+    # Step times make a smooth problem. Replays have many local minima, and take more starts and nudges.
+    smooth = all(each.level == "live" for each in evidence)
+    starts = _starts(min(each.step_seconds for each in evidence))
+    fits = [_fit(evidence, traits, start) for start in (starts[1::3] if smooth else starts)]
     best = min(fits, key=lambda fit: fit.loss)
     # Request timings also tell which variant of the scheduler served them.
     if any(each.level == "spans" for each in evidence):
@@ -59,7 +62,7 @@ def calibrate(runs: Sequence[Run], traits: EngineTraits, with_alternatives: bool
             other = _fit(evidence, best.traits.but(**{trait: False}), best.logs)
             if other.loss < 0.95 * _fit(evidence, best.traits, best.logs).loss:
                 best = other
-    for nudge in np.random.default_rng(0).normal(0, [0.5, 0.05, 0.05, 0.1, 0.5], (4, TERMS)):
+    for nudge in np.random.default_rng(0).normal(0, [0.5, 0.05, 0.05, 0.1, 0.5], (0 if smooth else 4, TERMS)):
         best = min(best, _fit(evidence, best.traits, best.logs + nudge), key=lambda fit: fit.loss)
     if gain := _kv_gain(evidence, best):
         best = _fit(evidence, best.traits.but(kv_gain=gain), best.logs)
@@ -170,8 +173,8 @@ def _fit_error(evidence: list[Evidence], outcomes: list[Outcome | None]) -> dict
         if outcome is None:
             continue
         measured: dict[str, Distribution] = each.run.observation.phases()
-        rows = trusted(each.run, each.requests)
-        if rows:
+        rows = trusted(each.run, each.requests) if each.level == "spans" else []
+        if 0 < len(rows) < len(each.requests):
             measured |= observe_requests("", [each.requests[row] for row in rows]).phases()
         for phase in measured.keys() & {"ttft", "tpot", "itl", "e2e"}:
             noise = WAIT_NOISE_SECONDS if phase == "ttft" else 0

@@ -18,7 +18,7 @@ WASTEFUL_BUDGET = 256
 SLOW_REPLICA_FACTOR = 1.3
 
 NEXT_STEPS = {
-    "prefill-stalls-decode": "Lower the token budget (--max-num-batched-tokens), so that prompts run in smaller chunks.",
+    "prefill-stalls-decode": "Lower the token budget (--max-num-batched-tokens), to cut prompts into smaller chunks.",
     "batch-cap": "Raise the batch cap (--max-num-seqs); add a replica if TPOT has no room for a larger batch.",
     "kv-cache-full": "Give the KV cache room (--kv-cache-dtype fp8, --gpu-memory-utilization), or add a replica.",
     "budget-starves-prefill": "Raise the token budget (--max-num-batched-tokens); steps have time to spare.",
@@ -39,10 +39,11 @@ NEXT_STEPS = {
 class Finding:
     cause: str
     evidence: str
+    advice: str = ""
 
     @property
     def next(self) -> str:
-        return NEXT_STEPS[self.cause]
+        return self.advice or NEXT_STEPS[self.cause]
 
 
 Reasons = Iterator[tuple[str, str]]
@@ -67,7 +68,11 @@ def diagnose(
     requests = max((service.phases[p].count for p in ("ttft", "e2e") if p in service.phases), default=0)
     if requests < MIN_REQUESTS or not any(check.estimate for check in verdict.checks):
         return [Finding("too-little-data", f"{requests:.0f} requests were seen; {verdict}")]
-    return [Finding("healthy", "; ".join(map(str, verdict.checks)))]
+    unjudged = " and ".join(check.objective.name for check in verdict.checks if check.status == "unknown")
+    advice = (
+        f"Nothing seen is wrong, but this evidence cannot judge {unjudged}: add scrapes, spans or the live scheduler."
+    )
+    return [Finding("healthy", "; ".join(map(str, verdict.checks)), advice if unjudged else "")]
 
 
 @dataclass(frozen=True)
@@ -167,16 +172,18 @@ class _Case:
             if self._saturated():
                 yield "overload", f"{_backlog(pool)}, and the batch is already as large as decoding allows"
             yield from limits
-        elif self._starved():
+        elif self._starved() and (pool.standing_queue or (pool.step_tokens or 0) <= WASTEFUL_BUDGET):
             yield "budget-starves-prefill", self._starvation()
         elif not pool.standing_queue and pool.at("prefill", q) >= pool.at("queue", q) / 3:
             yield "long-prompts", f"requests wait behind prompts of {pool.at('prompt_length', q):,.0f} tokens"
+        elif not pool.queued:
+            yield "overload", "requests queue at times, but no scrape caught the queue to show which limit held them"
         else:
-            yield "overload", f"{_backlog(pool)}, although every step is full"
+            yield "overload", f"{_backlog(pool)}, and neither the cap nor the KV cache holds them back"
 
     def _prefilling(self, q: float) -> Reasons:
         pool, tokens = self.front, self.front.at("prompt_length", q)
-        if self._starved() and tokens > 4 * (pool.step_tokens or tokens):
+        if self._starved() and (pool.step_tokens or tokens) <= min(WASTEFUL_BUDGET, tokens / 4):
             yield "budget-starves-prefill", self._starvation()
         elif self._saturated() or (pool.standing_queue and self.service.split):
             yield "prefill-pool-short" if self.service.split else "overload", _backlog(pool)

@@ -84,7 +84,9 @@ class Service:
         if not self.split:
             return front
         back = self.back.phases()
-        phases = {phase: front[phase] for phase in ("preparation", "queue", "prefill") if phase in front}
+        phases: dict[str, Distribution] = {
+            phase: front[phase] for phase in ("preparation", "queue", "prefill") if phase in front
+        }
         phases |= {phase: back[phase] for phase in ("decode", "tpot", "itl") if phase in back}
         if "ttft" in back:
             phases["handover"] = back["ttft"]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import optuna
 
@@ -66,7 +67,9 @@ class Candidate:
     per_gpu: float
 
 
-def _study(direction: str, sampler: str, seed: int, spaces: Sequence[Space]) -> optuna.Study:
+def _study(
+    direction: Literal["minimize", "maximize"], sampler: str, seed: int, spaces: Sequence[Space]
+) -> optuna.Study:
     study = optuna.create_study(direction=direction, sampler=SAMPLERS[sampler](seed))
     if sampler != "random" and len(spaces) == 1:
         # The best cap is often no cap, which a sampler rarely draws: start along that edge.

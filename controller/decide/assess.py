@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from phasetune.controller.decide.fleet import Fleet
-from phasetune.distributions import QUANTILES
+from phasetune.distributions import QUANTILES, Distribution
 from phasetune.observation import Observation
-from phasetune.slo import Spec
+from phasetune.slo import Objective, Spec
 from phasetune.tuner.diagnosis import Finding, diagnose
 from phasetune.tuner.economics import good_share, rates
 from phasetune.tuner.pairs import Service
-from phasetune.tuner.verdict import Verdict, judge
+from phasetune.tuner.verdict import Verdict, judge, missed_share
 from phasetune.units import format_percentile
 
 
@@ -24,6 +24,27 @@ class Assessment:
     requests_per_second: float | None = None
     output_tokens_per_second: float | None = None
     good_share: float | None = None
+    models: tuple[str, ...] = ()
+    samples: dict[Objective, tuple[float, float]] = field(default_factory=dict)
+    """Per second: all of the objective's samples, and those that missed its target."""
+
+
+def _share_over(distribution: Distribution, limit: float) -> float:
+    """Of a bucket that holds the limit, nothing counts: an alert must not rest on a guess."""
+    low, high = 0.0, 1.0
+    for _ in range(14):
+        middle = (low + high) / 2
+        low, high = (low, middle) if distribution.quantile(middle).low >= limit else (middle, high)
+    return 1 - high
+
+
+def _samples(objective: Objective, service: Service) -> tuple[float, float] | None:
+    distribution, seconds = service.phases.get(objective.phase), max((e.seconds for e in service.engines), default=0)
+    if not distribution or not seconds:
+        return None
+    unserved = 0.0 if objective.phase == "itl" else min(missed_share(service), 0.999)
+    rate = distribution.count / (1 - unserved) / seconds
+    return rate, rate * (unserved + (1 - unserved) * _share_over(distribution, objective.target))
 
 
 def assess(spec: Spec, fleet: Fleet, window: Mapping[str, Observation]) -> Assessment:
@@ -50,4 +71,6 @@ def assess(spec: Spec, fleet: Fleet, window: Mapping[str, Observation]) -> Asses
         requests_per_second=measured.arrivals,
         output_tokens_per_second=measured.output_tokens,
         good_share=good.value if good else None,
+        models=service.front.engine.models if service.front.engine else (),
+        samples={each: found for each in objectives if (found := _samples(each, service))},
     )

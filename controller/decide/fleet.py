@@ -14,6 +14,20 @@ class Trouble(NamedTuple):
     message: str
 
 
+class Drain(NamedTuple):
+    """How a pod is stopped, in seconds."""
+
+    container: str
+    pre_stop: float
+    shutdown_timeout: float
+    grace_period: float
+
+    @property
+    def seconds(self) -> float:
+        """For how long a stream survives. Without a preStop pause, requests still reach an engine that refuses them."""
+        return min(self.pre_stop + self.shutdown_timeout, self.grace_period) if self.pre_stop else 0.0
+
+
 @dataclass(frozen=True)
 class Replica:
     name: str
@@ -40,6 +54,9 @@ class PoolView:
     startup_seconds: float = 180.0
     unschedulable: int = 0
     """Replicas that wait for a GPU which the cluster does not have."""
+    stuck: int = 0
+    """Replicas that should have been ready long ago."""
+    drain: Drain | None = None
     rolling: bool = False
     router_waiting: float = 0.0
     keeps_replicas: Trouble | None = None
@@ -55,6 +72,7 @@ class PoolView:
 class Fleet:
     pools: dict[str, PoolView]
     pause: Pause | None = None
+    troubles: tuple[Trouble, ...] = ()
 
 
 class SetKnobs(NamedTuple):

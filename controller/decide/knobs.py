@@ -90,7 +90,8 @@ def unattainable(situation: Situation, study: Study, most_replicas: int) -> str 
         return None
     limit = f"with {most_replicas} replica(s)" if best.capacity else "with any number of replicas"
     name = binding(best.ratios)
-    return f"{name} cannot be met {limit}; the best to be had now is {_predicted(situation, best, name)}, with {best.knobs}"
+    nearest = _predicted(situation, best, name)
+    return f"{name} cannot be met {limit}; the best to be had now is {nearest}, with {best.knobs}"
 
 
 def _why_change(situation: Situation, study: Study) -> str | None:
@@ -136,9 +137,12 @@ def _obstacle(situation: Situation) -> str | None:
 
 def propose(situation: Situation, state: PoolState, journal: Journal) -> PoolState:
     study, name, now = state.tuning.study, situation.pool.name, situation.now
-    if state.trial or not study or study.goal != situation.goal or study.current.knobs != situation.in_force():
+    if state.trial:
         return state
+    if not study or study.goal != situation.goal or study.current.knobs != situation.in_force():
+        return state.but(advice=None)
     why, knobs = _why_change(situation, study), study.best.knobs
+    state = state.but(advice=knobs if why else None)
     if why is None or "knobs" not in situation.pool.manage:
         return state
     obstacle = _obstacle(situation)

@@ -118,7 +118,8 @@ def _modelled(situation: Situation, state: PoolState, study: Study) -> Wish:
     )
     backlog = waiting * work(study.profile, state.scaling.demand[-1]) / BACKLOG_SECONDS
     expected = forecast(loads, view.startup_seconds)
-    spare = situation.pool.spare_replicas + len(situation.hung)
+    # Replicas that do not serve are made up for, but only a few: if all new pods fail, more of them will not help.
+    spare = situation.pool.spare_replicas + min(len(situation.hung) + view.stuck, 2)
     need = (expected * headroom + backlog) / hoped + spare
     rate, carried = (load / work(study.profile, state.scaling.demand[-1]) for load in (expected, hoped))
     reason = f"{rate:.3g} requests/s expected, {waiting:.0f} waiting, and a replica carries {carried:.3g}"
@@ -177,7 +178,7 @@ def _unsafe(situation: Situation, state: PoolState) -> str | None:
         (situation.blind is not None, situation.blind.message if situation.blind else ""),
         (state.trial is not None, "a trial is running"),
         (view.rolling, "a rollout is under way"),
-        (view.keeps_replicas is not None, view.keeps_replicas.message if view.keeps_replicas else ""),
+        (situation.keeps_replicas is not None, situation.keeps_replicas.message if situation.keeps_replicas else ""),
     ]
     return next((reason for applies, reason in reasons if applies), None)
 

@@ -1,6 +1,8 @@
 """One pool at one tick: what is known about it, and the record of what is decided."""
 
 import hashlib
+import json
+import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -54,6 +56,8 @@ class Situation:
     """The last minute, by replica name."""
     pause: Pause | None
     now: float
+    longest_request: float = 0.0
+    """The end-to-end p99 over the SLO's window."""
 
     @cached_property
     def ready(self) -> list[Replica]:
@@ -83,6 +87,27 @@ class Situation:
         if not any(each.seconds >= MIN_SEEN_SECONDS for each in self.seen.values()):
             return Trouble("MissingData", "no ready replica has been watched for long enough yet")
         return None
+
+    @cached_property
+    def keeps_replicas(self) -> Trouble | None:
+        """Why a replica cannot be taken away safely."""
+        drain = self.view.drain
+        if self.view.keeps_replicas or drain is None or not self.scales:
+            return self.view.keeps_replicas
+        busy = any(any(each.gauge("running")) for each in self.seen.values())
+        needed = self.longest_request or float(busy)
+        if drain.seconds >= needed:
+            return None
+        pause = 10 * math.ceil(1.5 * needed / 10 + 0.5)
+        container = {"name": drain.container, "lifecycle": {"preStop": {"sleep": {"seconds": pause}}}}
+        patch = {
+            "spec": {"template": {"spec": {"terminationGracePeriodSeconds": pause + 15, "containers": [container]}}}
+        }
+        return Trouble(
+            "DrainTooShort",
+            f"a stopped pod serves on for {drain.seconds:.0f} s, and requests take up to {needed:.0f} s, so scale-down "
+            f"is held; patch the workload with {json.dumps(patch, separators=(',', ':'))}",
+        )
 
     @cached_property
     def service(self) -> Service:

@@ -124,6 +124,8 @@ class PoolState(Stored):
     former: dict[str, Tuning] = Field(default_factory=dict)
     """By identity, so that a rollback finds what it had."""
     trial: Trial | None = None
+    advice: StoredKnobs | None = None
+    """Knobs that are worth changing to."""
     knobs_changed_at: float = 0.0
     study_asked_at: float = 0.0
     scaling: Scaling = Scaling()

@@ -23,11 +23,11 @@ from phasetune.tuner.workload import Workload, chained
 EVIDENCE_SECONDS = 300.0
 MIN_EVIDENCE_SECONDS = 50.0
 MIN_REQUESTS = 50
-MAX_REPLICAS_READ = 4
+MAX_REPLICAS_READ = 3
 PERIOD_SECONDS, BREACH_PERIOD_SECONDS = 300.0, 120.0
 DRIFT = 1.3
 SAMPLE_REQUESTS = 2000
-TRIALS = 24
+TRIALS = 18
 AIM = 0.92
 """The search aims this far under each target, for noise that the twin lacks and for the way to the client."""
 MAX_FIT_ERROR = 0.3

@@ -12,7 +12,7 @@ from phasetune.controller.decide.study import StudyOrder, order_study
 from phasetune.observation import Observation
 from phasetune.slo import Spec
 
-KEPT_DECISIONS = 12
+KEPT_DECISIONS = 10
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,8 @@ class Inputs:
     """By pool: its trial's replica since the trial began."""
     studies: Mapping[str, tuple[StudyOrder, Study | str]] = field(default_factory=dict)
     """By pool: a study that has just finished, or why it could not."""
+    unscaled: frozenset[str] = frozenset()
+    """Pools whose last replica change did not go through."""
 
 
 @dataclass(frozen=True)
@@ -34,13 +36,22 @@ class Outcome:
     decisions: list[Decision]
     troubles: list[Trouble]
     studies: list[StudyOrder]
+    final: bool = False
 
 
 def situations(spec: Spec, inputs: Inputs, now: float) -> dict[str, Situation]:
     handover = inputs.assessment.phases.get("handover", {}).get("p90", 0.0)
+    longest = inputs.assessment.phases.get("e2e", {}).get("p99", 0.0)
     return {
         pool.name: Situation(
-            spec, pool, view, pool_objectives(spec, pool.role, handover), inputs.recent, inputs.fleet.pause, now
+            spec,
+            pool,
+            view,
+            pool_objectives(spec, pool.role, handover),
+            inputs.recent,
+            inputs.fleet.pause,
+            now,
+            longest,
         )
         for pool in spec.pools
         if (view := inputs.fleet.pools.get(pool.name))
@@ -49,6 +60,7 @@ def situations(spec: Spec, inputs: Inputs, now: float) -> dict[str, Situation]:
 
 def decide(spec: Spec, inputs: Inputs, state: State, now: float) -> Outcome:
     journal = Journal(now, dict(state.said))
+    journal.troubles += inputs.fleet.troubles
     _note_verdict(inputs.assessment, journal)
     seen = situations(spec, inputs, now)
     pools: dict[str, PoolState] = {}
@@ -85,7 +97,7 @@ def _note_verdict(assessment: Assessment, journal: Journal) -> None:
 
 def _tune(situation: Situation, state: PoolState, inputs: Inputs, journal: Journal) -> PoolState:
     name = situation.pool.name
-    for trouble in (*situation.view.troubles, situation.blind, situation.view.keeps_replicas):
+    for trouble in (*situation.view.troubles, situation.blind, situation.keeps_replicas):
         if trouble:
             journal.trouble(name, trouble)
     if situation.blind:
@@ -96,7 +108,8 @@ def _tune(situation: Situation, state: PoolState, inputs: Inputs, journal: Journ
         journal.drop(name, "blind")
     state = knobs.follow_identity(situation, state, journal)
     window = inputs.assessment.verdict if situation.pool.role == "both" else None
-    state = state.but(scaling=replicas.observe(situation, state.scaling, window))
+    scaling = state.scaling.but(asked=None) if name in inputs.unscaled else state.scaling
+    state = state.but(scaling=replicas.observe(situation, scaling, window))
     if state.trial and state.scaling.changed_at == situation.now:
         state = knobs.end_trial(name, state, "someone changed the replica count", journal)
     if name in inputs.studies and not state.trial:
@@ -191,4 +204,4 @@ def stand_down(state: State, now: float) -> Outcome:
             pools[name] = knobs.end_trial(name, pool, "the controller is stopping", journal)
             actions.append(SetKnobs(name, pool.trial.replica, pool.tuning.knobs))
     decisions = (*state.decisions, *journal.decisions)[-KEPT_DECISIONS:]
-    return Outcome(state.but(pools=pools, decisions=decisions), list(actions), journal.decisions, [], [])
+    return Outcome(state.but(pools=pools, decisions=decisions), list(actions), journal.decisions, [], [], final=True)

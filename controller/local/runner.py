@@ -10,10 +10,16 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from phasetune.controller.decide.state import Decision, State
+from fastapi import Request
+
+from phasetune.controller import api
+from phasetune.controller.decide.state import Decision
+from phasetune.controller.families import Published, controller_families
 from phasetune.controller.local.target import LocalTarget, load_state, locked
-from phasetune.controller.loop import Loop
+from phasetune.controller.loop import Loop, Report
+from phasetune.controller.status import Document, status_document
 from phasetune.errors import InputError
+from phasetune.exporters import web
 from phasetune.slo import InferenceSLO
 from phasetune.sources.files import read_slo
 from phasetune.sources.http import new_client
@@ -52,26 +58,41 @@ async def run_locally(
     interval: float,
     duration: float | None,
     tell: Callable[[Decision], None],
-) -> State:
+) -> Document:
     watched = WatchedFile(file, name)
     folder, stop = state_dir or state_folder(file, watched.slo), asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     target = LocalTarget(watched.slo.spec, folder, file.parent, new_client())
-    deadline = time.monotonic() + (duration or math.inf)
-    with locked(folder), contextlib.closing(target), ThreadPoolExecutor(1) as executor:
-        loop = Loop(target, load_state(folder), time.time, executor)
-        logger.info(
-            "%s is in mode %s; state and decisions are in %s", watched.slo.metadata.name, watched.slo.spec.mode, folder
-        )
+    deadline, slo_name = time.monotonic() + (duration or math.inf), watched.slo.metadata.name
+    published = Published()
+    status: Document = {}
+
+    def publish(report: Report) -> None:
+        published.add(report)
+        status.update(status_document(report, status))
+        for decision in report.outcome.decisions:
+            tell(decision)
+
+    async def statuses(request: Request) -> list[Document]:
+        return [{"namespace": "", "name": slo_name, "status": status}]
+
+    async with contextlib.AsyncExitStack() as stack:
+        stack.enter_context(locked(folder))
+        stack.callback(target.close)
+        loop = Loop(target, load_state(folder), time.time, stack.enter_context(ThreadPoolExecutor(1)))
+        if listen:
+            app = web.plain_app()
+            api.add_metrics(app, lambda: controller_families({("", slo_name): published}, True, time.time()))
+            api.add_status(app, statuses)
+            await stack.enter_async_context(api.serving(web.server(app), web.listen(listen)))
+        logger.info("%s is in mode %s; state and decisions are in %s", slo_name, watched.slo.spec.mode, folder)
         try:
             while not stop.is_set() and time.monotonic() < deadline:
-                for decision in (await loop.tick(watched.current().spec)).outcome.decisions:
-                    tell(decision)
+                publish(await loop.tick(watched.current().spec))
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(stop.wait(), min(interval, deadline - time.monotonic()))
         finally:
             if last := await loop.stop():
-                for decision in last.outcome.decisions:
-                    tell(decision)
-    return loop.state
+                publish(last)
+    return status

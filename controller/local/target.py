@@ -82,7 +82,7 @@ class LocalTarget:
 
     async def _view(self, pool: Pool) -> PoolView:
         names = self.members[pool.name]
-        launch = Knobs(pool.launch.token_budget, pool.launch.batch_cap) if pool.launch else None
+        launch = pool.stated_knobs
         identities = [_identity(each, launch) for each in await self.read(names, 0, False)]
         identity = next(filter(None, identities), "")
         replicas = tuple(

@@ -1,12 +1,15 @@
 """Every policy on one scenario and SLO."""
 
-from collections.abc import Iterator, Sequence
+import multiprocessing
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import starmap
 from typing import Any
 
 from phasetune.knobs import Knobs
-from phasetune.lab.bench.hindsight import best_knobs, oracle, swept
+from phasetune.lab.bench.hindsight import best_knobs, merit, oracle, swept
 from phasetune.lab.bench.rivals import Rule, rivals
 from phasetune.lab.bench.scenarios import Scenario
 from phasetune.lab.bench.trials import Arena, Counts
@@ -61,35 +64,54 @@ class Contest:
     def _knobs(self, label: str) -> Knobs:
         return self.tuned if label == "tuned" else DEFAULT_KNOBS
 
-    def others(self, arena: Arena) -> Iterator[Entry]:
+    def others(self, arena: Arena) -> list[Entry]:
         entry = partial(Entry, self.scenario.name, self.slo, arena.seed)
+        entries = []
         for label in ("tuned", "default"):
             knobs, start = self._knobs(label), self._start(arena, label)
             peak = self._hints["static", label] = arena.fewest(knobs, self._hints.get(("static", label))) or arena.most
-            yield entry("static", label, arena.static(knobs, peak), {"replicas": list(peak), **knobs.to_json()})
+            entries.append(
+                entry("static", label, arena.static(knobs, peak), {"replicas": list(peak), **knobs.to_json()})
+            )
             for name, rule in rivals(self.scenario.split).items():
                 play = partial(_with_threshold, arena, rule, knobs, start, peak)
                 self._hints[name, label], result = swept(play, len(rule.thresholds), self._hints.get((name, label)))
-                yield entry(name, label, result, {"threshold": rule.thresholds[self._hints[name, label]], **knobs.to_json()})
-            if label == "tuned":
-                yield entry("oracle", label, oracle(arena, knobs, peak), knobs.to_json())
+                entries.append(
+                    entry(
+                        name, label, result, {"threshold": rule.thresholds[self._hints[name, label]], **knobs.to_json()}
+                    )
+                )
+        planned = oracle(arena, self.tuned, self._hints["static", "tuned"])
+        # Knowing the future, it can also do whatever a rival did.
+        best = min([planned, *(each.result for each in entries)], key=merit)
+        return [*entries, entry("oracle", "tuned", best, self.tuned.to_json())]
 
     def spec(self, manage: Sequence[str] = ("knobs", "replicas")) -> Spec:
         objectives: dict[str, dict[str, str]] = {}
         for phase, quantile, target in self.objectives:
             objectives.setdefault(phase, {})[format_percentile(quantile)] = f"{target:f}s"
         pools = [{"role": role, "manage": manage} for role in self.scenario.roles]
-        return Spec.model_validate({"objectives": objectives, "mode": "Apply", "gpus": {"max": self.scenario.max_gpus}, "pools": pools})
+        return Spec.model_validate(
+            {"objectives": objectives, "mode": "Apply", "gpus": {"max": self.scenario.max_gpus}, "pools": pools}
+        )
 
     def phasetune(self, arena: Arena, label: str, spec: Spec | None = None) -> Entry:
         """Engines are launched on vLLM's defaults, and for `tuned` are already running on the best fixed knobs."""
         start, chosen = self._start(arena, label), spec or self.spec()
-        fleet = EmulatedFleet(arena.load, self.scenario.gpu, arena.layout(DEFAULT_KNOBS, start), arena.seed, detailed=True)
+        fleet = EmulatedFleet(
+            arena.load, self.scenario.gpu, arena.layout(DEFAULT_KNOBS, start), arena.seed, detailed=True
+        )
         for pod in fleet.front.pods if label == "tuned" else ():
             fleet.front.steer(pod, self.tuned)
         kinds = [each.kind for each in run_loop(fleet, lambda now: chosen, lambda report: self.scenario.disturb(fleet))]
-        counts = {"trials": kinds.count("trial"), "promotions": kinds.count("promote"), "scalings": kinds.count("scale")}
-        return Entry(self.scenario.name, self.slo, arena.seed, "phasetune", label, fleet.result(self.objectives), counts)
+        counts = {
+            "trials": kinds.count("trial"),
+            "promotions": kinds.count("promote"),
+            "scalings": kinds.count("scale"),
+        }
+        return Entry(
+            self.scenario.name, self.slo, arena.seed, "phasetune", label, fleet.result(self.objectives), counts
+        )
 
 
 def _with_threshold(arena: Arena, rule: type[Rule], knobs: Knobs, start: Counts, peak: Counts, index: int) -> Result:
@@ -101,3 +123,15 @@ def compete(scenario: Scenario, slo: str, objectives: tuple[Objective, ...] | No
     for arena in map(contest.arena, range(seeds)):
         entries += [*(contest.phasetune(arena, label) for label in ("default", "tuned")), *contest.others(arena)]
     return entries
+
+
+def compete_all(
+    scenarios: Sequence[Scenario], slos: Mapping[str, tuple[Objective, ...] | None], seeds: int, jobs: int
+) -> Iterator[list[Entry]]:
+    """An SLO without objectives of its own is derived from each scenario's idle engine."""
+    tasks = [(scenario, slo, objectives, seeds) for scenario in scenarios for slo, objectives in slos.items()]
+    if jobs == 1 or len(tasks) == 1:
+        yield from starmap(compete, tasks)
+        return
+    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as processes:
+        yield from processes.map(compete, *zip(*tasks, strict=True))

@@ -17,7 +17,7 @@ MISS_PRICES = (0.1, 0.2, 0.4, 0.8, 1.6, 4, 1e3)
 
 
 def best_knobs(arena: Arena) -> Knobs:
-    """Those that need the smallest fixed fleet in the busiest hour; of equals, those that do best on one GPU fewer."""
+    """Those that need the fewest GPUs in the busiest hour; of equals, those that do best on one GPU fewer."""
     hours = np.bincount((arena.load.arrival // 3600).astype(int), arena.load.prompt)
     peak = arena if len(hours) <= 2 else arena.stretch(3600 * float(hours.argmax()), 3600)
     ranks: dict[Knobs, tuple[float, float]] = {}
@@ -33,8 +33,13 @@ def best_knobs(arena: Arena) -> Knobs:
     return min(ranks, key=ranks.__getitem__)
 
 
+def merit(result: Result) -> tuple[float, float]:
+    """The least is the cheapest that attains enough; failing that, the one that attains most."""
+    return -min(result.attainment, ENOUGH), result.gpu_hours
+
+
 def swept(play: Callable[[int], Result], steps: int, guess: int | None) -> tuple[int, Result]:
-    """The cheapest setting that attains enough, on a ladder from careful to bold; failing that, the one that attains most."""
+    """The best step on a ladder of settings from careful to bold."""
     tried: dict[int, Result] = {}
 
     def holds(index: int) -> bool:
@@ -49,7 +54,7 @@ def swept(play: Callable[[int], Result], steps: int, guess: int | None) -> tuple
         middle = (good + bad) // 2
         index = middle if guess is None else min(good + stride, middle) if index == good else max(bad - stride, middle)
         stride *= 2
-    return min(tried.items(), key=lambda item: (-min(item[1].attainment, ENOUGH), item[1].gpu_hours))
+    return min(tried.items(), key=lambda item: merit(item[1]))
 
 
 def oracle(arena: Arena, knobs: Knobs, peak: Counts) -> Result:
@@ -71,8 +76,7 @@ def oracle(arena: Arena, knobs: Knobs, peak: Counts) -> Result:
         price = MISS_PRICES[-1 - index] * sum(peak)
         return arena.scheduled(knobs, [_cheapest(sizes, price * missed) for sizes, missed in tables])
 
-    planned, fixed = swept(play, len(MISS_PRICES), None)[1], arena.static(knobs, peak)
-    return min(planned, fixed, key=lambda result: (-min(result.attainment, ENOUGH), result.gpu_hours))
+    return swept(play, len(MISS_PRICES), None)[1]
 
 
 def _cheapest(sizes: Ints, penalties: Floats) -> Ints:

@@ -113,7 +113,10 @@ class LlmdSplit(Rule):
 
     def wanted(self, replicas: int) -> int:
         pressure = max(self.gauge("waiting", 60).sum() / 20, self.gauge("kv_usage", 60).sum() / 0.95)
-        wish, since = self.stabilised(_tolerant(replicas, pressure / self.threshold), replicas), self.pool.now - self.changed_at
+        wish, since = (
+            self.stabilised(_tolerant(replicas, pressure / self.threshold), replicas),
+            self.pool.now - self.changed_at,
+        )
         return replicas + (wish > replicas and since >= 180) - (wish < replicas and since >= 300)
 
 
@@ -128,14 +131,18 @@ class Dynamo(Rule):
         if not self.pool.now % 180:
             pieces = list(self.pool.slices)[-int(180 / TICK_SECONDS) :]
             rates = {name: sum(piece.counters[name].sum() for piece in pieces) / 180 for name in self.profile}
-            self.floor = math.ceil(max(rates[name] / carried for name, carried in self.profile.items()) / self.threshold)
+            self.floor = math.ceil(
+                max(rates[name] / carried for name, carried in self.profile.items()) / self.threshold
+            )
         wish, slots = replicas, [pod.slot for pod in self.pool.ready]
         if len(slots) == replicas:
             pressure = np.zeros(len(slots))
             for phase, target in self.targets.items():
                 values, engines = self.latencies(phase, 30)
                 known = np.isfinite(values)
-                sums, counts = (np.bincount(engines[known].astype(int), w, max(slots) + 1)[slots] for w in (values[known], None))
+                sums, counts = (
+                    np.bincount(engines[known].astype(int), w, max(slots) + 1)[slots] for w in (values[known], None)
+                )
                 pressure = np.maximum(pressure, sums / np.maximum(1, counts) / target)
             wish += int(pressure.min() > 1) - int(replicas > 1 and pressure.max() * replicas / (replicas - 1) < 0.8)
         return max(wish, self.floor or replicas)

@@ -44,7 +44,9 @@ class Scenario:
     def load(self, seed: int) -> Workload:
         load = self.make(np.random.default_rng(seed))
         if not len(load) or longest_request(load) > 0.9 * self.gpu.kv_tokens:
-            raise InputError(f"{self.name}: has no requests, or one too long for {self.gpu.kv_tokens:,} tokens of KV cache")
+            raise InputError(
+                f"{self.name}: has no requests, or one too long for {self.gpu.kv_tokens:,} tokens of KV cache"
+            )
         return load
 
     def disturb(self, fleet: EmulatedFleet) -> None:
@@ -55,7 +57,12 @@ class Scenario:
     def objectives(self, slo: str) -> tuple[Objective, ...]:
         load = self.load(0)
         rows = np.random.default_rng(0).integers(len(load), size=400)
-        alone = Workload(np.arange(len(rows)) * MINUTE, load.prompt[rows], load.output[rows], load.cached[rows])
+        alone = Workload(
+            np.arange(0, len(rows) * MINUTE, MINUTE, dtype=np.float64),
+            load.prompt[rows],
+            load.output[rows],
+            load.cached[rows],
+        )
         fleet = EmulatedFleet(alone, self.gpu, one_pool(DEFAULT_KNOBS))
         gaps = np.zeros_like(fleet.back.gaps)
         while not fleet.finished:
@@ -73,8 +80,8 @@ def _steady(rate: float, later: traffic.Lengths | None, rng: np.random.Generator
 
 def _burst(rng: np.random.Generator) -> Workload:
     """The rate doubles within two minutes, stays for ten, and falls as fast."""
-    rate = partial(np.interp, xp=[1500, 1620, 2220, 2340], fp=[45, 90, 90, 45])
-    return traffic.generated(traffic.arrivals(rate, HOUR, rng), rng)
+    times, rates = [1500, 1620, 2220, 2340], [45, 90, 90, 45]
+    return traffic.generated(traffic.arrivals(lambda time: np.asarray(np.interp(time, times, rates)), HOUR, rng), rng)
 
 
 def _wave(rng: np.random.Generator) -> Workload:

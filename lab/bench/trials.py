@@ -69,11 +69,18 @@ class Arena:
         while not holds(counts):
             if tuple(counts) == self.most:
                 return None
-            counts, stride = [min(count + stride, most) for count, most in zip(counts, self.most, strict=True)], stride * 2
+            counts, stride = (
+                [min(count + stride, most) for count, most in zip(counts, self.most, strict=True)],
+                stride * 2,
+            )
         for index in range(len(counts)):
             bad, stride = 0, 1 if guess else counts[index]
             while counts[index] - bad > 1:
-                trying = [*counts[:index], max(counts[index] - stride, (counts[index] + bad + 1) // 2), *counts[index + 1 :]]
+                trying = [
+                    *counts[:index],
+                    max(counts[index] - stride, (counts[index] + bad + 1) // 2),
+                    *counts[index + 1 :],
+                ]
                 counts, bad, stride = (trying, bad, stride * 2) if holds(trying) else (counts, trying[index], stride)
         return tuple(counts)
 
@@ -86,7 +93,9 @@ class Arena:
                 for pool, count in zip(fleet.pools.values(), peak, strict=True):
                     phases = {"both": ("ttft", "tpot"), "prefill": ("ttft",), "decode": ("tpot",)}[pool.role]
                     profile = {name: rate / count for phase, (name, rate) in self._peaks.items() if phase in phases}
-                    rules.append(rule(fleet, pool, threshold, {phase: self._target(phase) for phase in phases}, profile))
+                    rules.append(
+                        rule(fleet, pool, threshold, {phase: self._target(phase) for phase in phases}, profile)
+                    )
             for each, most in zip(rules, self.most, strict=True):
                 replicas = len(each.pool.wanted)
                 if each.pool.ready and (wanted := min(max(each.wanted(replicas), 1), most)) != replicas:
@@ -103,7 +112,9 @@ class Arena:
     def _peaks(self) -> dict[str, tuple[str, float]]:
         windows = (self.load.arrival // 180).astype(int)
         columns = {"ttft": ("prompt_tokens", self.load.prompt), "tpot": ("output_tokens", self.load.output)}
-        return {phase: (name, float(np.bincount(windows, tokens).max()) / 180) for phase, (name, tokens) in columns.items()}
+        return {
+            phase: (name, float(np.bincount(windows, tokens).max()) / 180) for phase, (name, tokens) in columns.items()
+        }
 
     def scheduled(self, knobs: Knobs, plans: Sequence[Ints]) -> Result:
         """Follows a count for each pool and minute, asking for pods one start-up early."""

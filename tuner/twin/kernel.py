@@ -11,6 +11,9 @@ import numpy as np
 from numba import njit
 
 NONE = -1
+MANY = 1 << 30
+LATEST = -1.0
+"""As the time of a request's last output: the end of its engine's latest step. It saves a write per token."""
 GAP_SMALLEST, GAP_GROWTH, GAP_BINS = 1e-4, 1.005, 3700
 _GAP_SCALE = 1 / math.log(GAP_GROWTH)
 
@@ -20,7 +23,7 @@ CURVE_KNOTS = 2.0 ** (np.arange(160) / 4)
 REQUEST = np.dtype(
     [(name, np.float64) for name in ("ready", "seen", "scheduled", "first", "last", "credit")]
     + [(name, np.int32) for name in ("prompt", "output", "cached", "shared", "computed", "produced", "blocks")]
-    + [(name, np.int32) for name in ("next", "kept")]
+    + [(name, np.int32) for name in ("next", "kept", "prefilled")]
     + [("kept_at", np.int64)],
     align=True,
 )
@@ -66,7 +69,7 @@ def _allocate(engine: Any, blocks: int) -> None:
 @njit(inline="always")
 def _release(engine: Any, request: Any, config: Config) -> None:
     # The token in flight under async scheduling is not hashed yet.
-    hashed = request.computed - (config.asynchronous and request.produced > 1)
+    hashed = request.computed - (config.asynchronous and request.computed > request.prefilled)
     full = min(request.blocks, (hashed - request.shared) // config.block_size) if config.prefix_caching else 0
     request.kept, request.kept_at = full, engine.evicted + engine.evictable
     engine.evictable += full
@@ -90,7 +93,7 @@ def _run_step(engine: Any, config: Config, tokens: int, context: int, pairs: flo
     start = max(engine.decide_at, engine.busy_until)
     if len(config.curves):
         seconds = _on_curve(config.curves[0], tokens) + _on_curve(config.curves[1], context)
-        seconds += _on_curve(config.curves[2], pairs)
+        seconds += _on_curve(config.curves[2], pairs) if pairs else 0.0
         engine.random = (engine.random * 1103515245 + 12345) % 2**31
         seconds *= 1 + config.noise * (engine.random / 2**30 - 1)
     else:
@@ -119,6 +122,8 @@ def _make_room(engine: Any, requests: Any, running: Any, slot: int, blocks: int,
         index = running[engine.running]
         victim = requests[index]
         _release(engine, victim, config)
+        if victim.last == LATEST:
+            victim.last = engine.busy_until
         if victim.produced < victim.output:
             engine.preemptions += 1
             victim.next, engine.head = engine.head, index
@@ -150,14 +155,40 @@ def _admit(engine: Any, request: Any, budget: int, config: Config) -> int:
 
 
 @njit(inline="always")
+def _decode_steadily(engine: Any, requests: Any, running: Any, start: int, end: int, size: int) -> tuple[int, int, int]:
+    """Gives a token to each request from `start` on that just goes on decoding, which is most of all the work.
+
+    Returns the slot that it stopped at, the cached tokens read, and the fewest tokens that any has left.
+    """
+    slot, context, least_left, new_blocks, free = start, 0, MANY, 0, engine.blank + engine.evictable
+    while slot < end:
+        request = requests[running[slot]]
+        left = request.output - request.produced - 1
+        grows = request.computed - request.shared >= request.blocks * size
+        if request.last != LATEST or left < 1 or new_blocks + grows > free:
+            break
+        new_blocks += grows
+        request.blocks += grows
+        context += request.computed
+        request.computed += 1
+        request.produced += 1
+        least_left = min(least_left, left)
+        slot += 1
+    _allocate(engine, new_blocks)
+    return slot, context, least_left
+
+
+@njit(inline="always")
 def _coast(
     engine: Any, requests: Any, running: Any, config: Config, steps: int, until: float, gaps: Any, log: Any
 ) -> None:
     """Up to `steps` steps in which every request decodes and nothing else happens, each at constant cost."""
-    count, context, done = engine.running, 0, 0
-    steps = min(steps, (engine.blank + engine.evictable) // count * config.block_size)
     if engine.unseen != NONE:
         until = min(until, requests[engine.unseen].ready)
+    if engine.decide_at >= until:
+        return
+    count, context, done = engine.running, 0, 0
+    steps = min(steps, (engine.blank + engine.evictable) // count * config.block_size)
     for slot in range(count):
         context += requests[running[slot]].computed
     while done < steps and engine.decide_at < until:
@@ -166,19 +197,19 @@ def _coast(
         _record_gap(engine, gaps, engine.busy_until - before, count)
         context += count
         done += 1
-    for slot in range(count if done else 0):
+    whole, new_blocks = done // config.block_size, 0
+    for slot in range(count):
         request = requests[running[slot]]
         request.computed += done
         request.produced += done
-        request.last = engine.busy_until
-        if request.computed - request.shared > request.blocks * config.block_size:
-            blocks = _blocks_for(request, request.computed, config)
-            _allocate(engine, blocks - request.blocks)
-            request.blocks = blocks
+        blocks = whole + (request.computed - request.shared > (request.blocks + whole) * config.block_size)
+        request.blocks += blocks
+        new_blocks += blocks
+    _allocate(engine, new_blocks)
 
 
 # It allocates nothing, and counting references to its arrays would take most of its time.
-@njit(cache=True, nogil=True, _nrt=False)
+@njit(cache=True, nogil=True, _nrt=False)  # type: ignore[call-overload,untyped-decorator]
 def advance(
     engine: Any, requests: Any, running: Any, answering: Any, config: Config, until: float, gaps: Any, log: Any
 ) -> None:
@@ -205,7 +236,15 @@ def advance(
             engine.running = kept
 
         budget, context, pairs, answers, slot, preempted = config.budget, 0, 0.0, 0, 0, False
+        steady, least_left = 0, MANY
         while budget > 0:
+            if not config.draft_tokens:
+                end = min(engine.running, slot + budget)
+                reached, read, left = _decode_steadily(engine, requests, running, slot, end, config.block_size)
+                steady, budget, context = steady + reached - slot, budget - reached + slot, context + read
+                slot, least_left = reached, min(least_left, left)
+                if not budget:
+                    break
             drafted = False
             if slot < engine.running:
                 request = requests[running[slot]]
@@ -241,11 +280,16 @@ def advance(
             else:
                 pairs += tokens * (request.computed + tokens / 2)
                 request.computed += tokens
+            if not drafted:
+                request.prefilled = request.computed
             if request.computed == request.prompt + request.produced:
                 answering[answers] = running[slot]
                 answers += 1
             slot += 1
 
+        for starved in range(slot, engine.running):
+            if requests[running[starved]].last == LATEST:
+                requests[running[starved]].last = engine.busy_until
         if budget == config.budget:
             engine.decide_at = max(engine.decide_at, engine.busy_until)
             continue
@@ -254,12 +298,12 @@ def advance(
         engine.peak_tokens = max(engine.peak_tokens, config.budget - budget)
         engine.peak_running = max(engine.peak_running, engine.running)
         engine.peak_context = max(engine.peak_context, context)
-        in_step, least_left = 0, 1 << 30
+        in_step = steady
         for slot in range(answers):
             request = requests[answering[slot]]
             if not request.produced:
                 request.first = engine.busy_until
-            elif request.last == previous:
+            elif request.last == LATEST:
                 in_step += 1
             else:
                 _record_gap(engine, gaps, engine.busy_until - request.last, 1)
@@ -267,14 +311,14 @@ def advance(
             request.credit -= accepted
             request.computed += accepted
             request.produced += 1 + accepted
-            request.last = engine.busy_until
+            request.last = engine.busy_until if request.produced == request.output else LATEST
             least_left = min(least_left, request.output - request.produced)
             engine.unfinished -= request.produced == request.output
         if in_step:
             _record_gap(engine, gaps, engine.busy_until - previous, in_step)
         finishing |= least_left == 0
         none_can_start = engine.head == engine.unseen or engine.running >= config.cap
-        if answers == engine.running and least_left > 1 and none_can_start and not config.draft_tokens:
+        if steady + answers == engine.running and least_left > 1 and none_can_start and not config.draft_tokens:
             _coast(engine, requests, running, config, least_left - 1, until, gaps, log)
 
 

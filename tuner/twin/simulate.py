@@ -9,8 +9,9 @@ import numpy as np
 from phasetune.distributions import nearest_rank
 from phasetune.errors import InputError
 from phasetune.knobs import Knobs
+from phasetune.requests import Request
 from phasetune.slo import Role
-from phasetune.tuner.profile import EngineTraits, Profile
+from phasetune.tuner.profile import EngineTraits, Profile, StepCost
 from phasetune.tuner.twin import kernel
 from phasetune.tuner.workload import PREFIX_BLOCK_TOKENS, Floats, Ints, Workload
 
@@ -137,6 +138,12 @@ def simulate(
     return Outcome(workload, (prefill, decode._replace(requests=decode.requests.take(np.argsort(order)))))
 
 
+def compile_twin() -> None:
+    """Numba compiles on first use, which takes some seconds unless its cache is warm."""
+    profile = Profile(evidence=(), cost=StepCost.of([1.0] * 5), engine=EngineTraits(kv_tokens=1024))
+    simulate(profile, Workload.of([Request(0.0, 1, 1)]), one_pool(Knobs(1, 1)))
+
+
 def _routes(count: int, replicas: int, router: Router) -> Ints:
     if router == "random":
         return np.random.default_rng(0).integers(replicas, size=count)
@@ -170,7 +177,7 @@ def _serve(
     if not traits.chunked_prefill and longest_request(load) > pool.knobs.token_budget:
         raise InputError(f"without chunked prefill the budget must hold the longest request, {longest_request(load):,}")
     config = kernel.Config(
-        *map(float, profile.cost.terms()),
+        *profile.cost.terms(),
         budget=int(pool.knobs.token_budget),
         cap=int(pool.knobs.batch_cap),
         blocks=blocks,

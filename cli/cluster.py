@@ -1,0 +1,86 @@
+"""`operator` and `export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from phasetune.cli.common import Json, log_to_stderr, print_json, printable, seconds
+
+Kubeconfig = Annotated[Path | None, typer.Option(metavar="FILE", envvar="KUBECONFIG", help="There is no default file.")]
+
+
+def operator(
+    namespace: Annotated[str, typer.Option(help="Where the chart is installed.")],
+    name: Annotated[str, typer.Option(help="The chart's full name.")] = "phasetune",
+    watch: Annotated[list[str] | None, typer.Option(metavar="NAMESPACE", help="Only these. Default: all.")] = None,
+    listen: Annotated[str, typer.Option(metavar="HOST:PORT", help="For health and metrics.")] = "127.0.0.1:8080",
+    listen_tls: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="For the webhook and status.")
+    ] = "127.0.0.1:9443",
+    interval: Annotated[str, typer.Option(metavar="DURATION", help="Between decisions.")] = "15s",
+    webhook: Annotated[str | None, typer.Option(metavar="NAME", help="The MutatingWebhookConfiguration.")] = None,
+    sidecar: Annotated[str | None, typer.Option(metavar="JSON", help="With --webhook: image and resources.")] = None,
+    external_certificate: Annotated[
+        bool, typer.Option("--external-certificate", help="cert-manager issues it.")
+    ] = False,
+    observe_only: Annotated[bool, typer.Option("--observe-only", help="Treat mode Apply as Recommend.")] = False,
+    kubeconfig: Kubeconfig = None,
+) -> None:
+    """Hold every InferenceSLO in a cluster. The Helm chart runs this."""
+    import asyncio
+
+    from pydantic import TypeAdapter, ValidationError
+
+    from phasetune.controller.kube.process import Settings, operate
+    from phasetune.controller.webhook.inject import Sidecar
+    from phasetune.errors import InputError, first_problem
+
+    log_to_stderr()
+    if bool(webhook) != bool(sidecar):
+        raise InputError("give both --webhook and --sidecar, or neither")
+    try:
+        injected = TypeAdapter(Sidecar).validate_json(sidecar) if sidecar else None
+    except ValidationError as error:
+        raise InputError(f"--sidecar: {first_problem(error)}") from None
+    pace = seconds(interval, "--interval")
+    settings = Settings(
+        kubeconfig,
+        namespace,
+        name,
+        watch or [],
+        listen,
+        listen_tls,
+        pace,
+        webhook,
+        injected,
+        external_certificate,
+        observe_only,
+    )
+    asyncio.run(operate(settings))
+
+
+def export(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="An InferenceSLO in the cluster.")],
+    namespace: Annotated[str, typer.Option("--namespace", "-n")] = "default",
+    kubeconfig: Kubeconfig = None,
+    as_json: Json = False,
+) -> None:
+    """Print what is in force, as flags and replica counts to commit, so that the tuning outlives phasetune."""
+    import asyncio
+
+    from phasetune.controller.kube.export import in_force
+
+    pools = asyncio.run(in_force(kubeconfig, namespace, name))
+    if as_json:
+        print_json({"pools": pools})
+        return
+    for pool in pools:
+        lines = [f"# pool {pool['name']}: {pool['target']}", f"replicas: {pool['replicas']}"]
+        if "flags" in pool:
+            lines += [
+                "args:",
+                f"  - --max-num-batched-tokens={pool['tokenBudget']}",
+                f"  - --max-num-seqs={pool['batchCap']}",
+            ]
+        print(printable("---\n" + "\n".join(lines)))

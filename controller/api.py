@@ -1,0 +1,55 @@
+"""The controller's read-only routes: health and metrics, and the status as JSON and as a page."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+
+import uvicorn
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import HTMLResponse, JSONResponse
+from prometheus_client.core import Metric as Family
+
+from phasetune.controller.status import Document
+from phasetune.dashboards.pages import render
+from phasetune.exporters.families import EXPOSITION_TYPE, exposition
+
+Statuses = Callable[[Request], Awaitable[list[Document]]]
+"""The SLOs that this request may see, each with `namespace`, `name` and `status`."""
+
+
+def add_metrics(app: FastAPI, families: Callable[[], list[Family]]) -> None:
+    @app.get("/healthz")
+    async def health() -> Response:
+        return Response("ok\n", media_type="text/plain")
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(exposition(families()), media_type=EXPOSITION_TYPE)
+
+
+def add_status(app: FastAPI, statuses: Statuses) -> None:
+    @app.get("/api/v1/slos")
+    async def slos(request: Request) -> Response:
+        return JSONResponse({"items": await statuses(request)})
+
+    @app.get("/")
+    async def page(request: Request) -> Response:
+        return HTMLResponse(render("status.html", title="phasetune", slos=await statuses(request)))
+
+
+@contextlib.asynccontextmanager
+async def serving(server: uvicorn.Server, listener: socket.socket) -> AsyncIterator[None]:
+    """Beside other work on this event loop, which keeps the signals for itself."""
+
+    @contextlib.contextmanager
+    def leave_signals_alone() -> Iterator[None]:
+        yield
+
+    server.capture_signals = leave_signals_alone  # type: ignore[method-assign]
+    task = asyncio.create_task(server.serve([listener]))
+    try:
+        yield
+    finally:
+        server.should_exit = True
+        await task

@@ -1,0 +1,97 @@
+"""The controller's own metrics, for each SLO that it holds."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from prometheus_client.core import Metric as Family
+
+from phasetune import metrics
+from phasetune.controller.decide.state import PoolState
+from phasetune.controller.loop import Report
+from phasetune.exporters.families import Labels, family
+from phasetune.slo import Pool
+from phasetune.tuner.economics import cost_per_million_tokens
+from phasetune.units import format_percentile
+
+STALE_SECONDS = 120.0
+COUNTED_KINDS = ("trial", "promote", "rollback", "inconclusive", "scale")
+Row = tuple[metrics.Metric, Labels, float | None]
+
+
+@dataclass
+class Published:
+    report: Report | None = None
+    decisions: Counter[tuple[str, str]] = field(default_factory=Counter)
+
+    def add(self, report: Report) -> None:
+        self.report = report
+        self.decisions.update((each.pool, each.kind) for each in report.outcome.decisions)
+
+
+def _service_rows(report: Report) -> Iterator[Row]:
+    assessment, price = report.assessment, report.spec.gpus.price_per_hour
+    yield metrics.SLO_INFO, (report.spec.mode,), 1
+    yield metrics.SLO_MET, (), {"met": 1, "broken": 0}.get(assessment.verdict.status)
+    for check in assessment.verdict.checks:
+        phase, quantile, target = check.objective
+        labels = phase, format_percentile(quantile)
+        yield metrics.OBJECTIVE_TARGET, labels, target
+        yield metrics.OBJECTIVE_ALLOWED, labels, round(1 - quantile, 9)
+        yield metrics.OBJECTIVE_MEASURED, labels, check.estimate.value if check.estimate else None
+        rate, missed = assessment.samples.get(check.objective, (None, None))
+        yield metrics.OBJECTIVE_SAMPLES, labels, rate
+        yield metrics.OBJECTIVE_MISSES, labels, missed
+    for phase, values in assessment.phases.items():
+        yield from ((metrics.SLO_PHASE, (phase, percentile), value) for percentile, value in values.items())
+    yield from ((metrics.DIAGNOSIS, (found.cause,), rank) for rank, found in enumerate(assessment.findings, 1))
+    yield from ((metrics.TROUBLE, (trouble.reason,), 1) for trouble in report.outcome.troubles)
+    rate, tokens = assessment.requests_per_second, assessment.output_tokens_per_second
+    yield metrics.DEMAND, (), rate
+    if rate is not None and assessment.good_share is not None:
+        yield metrics.GOODPUT, (), rate * assessment.good_share
+    if price is not None and tokens:
+        gpus = sum(view.desired * view.gpus_per_replica for view in report.fleet.pools.values())
+        yield metrics.COST, (), cost_per_million_tokens(price * gpus, tokens)
+
+
+def _pool_rows(report: Report, pool: Pool, decisions: Counter[tuple[str, str]]) -> Iterator[Row]:
+    name, view = pool.name, report.fleet.pools[pool.name]
+    state, in_force = report.outcome.state.pools.get(name, PoolState()), report.in_force.get(name)
+    yield metrics.POOL_GPUS, (name,), view.desired * view.gpus_per_replica
+    yield metrics.POOL_REPLICAS, (name, "in_force"), view.desired
+    yield metrics.POOL_REPLICAS, (name, "ready"), sum(replica.ready for replica in view.replicas)
+    yield metrics.WANTED_REPLICAS, (name,), state.scaling.wanted if report.spec.mode != "Observe" else None
+    yield from ((metrics.REPLICA_INFO, (name, replica.name), 1) for replica in view.replicas)
+    yield from ((metrics.DECISIONS, (name, kind), decisions[name, kind]) for kind in COUNTED_KINDS)
+    for label, knobs in (
+        ("in_force", in_force),
+        ("wanted", state.advice or in_force),
+        ("trial", state.trial and state.trial.knobs),
+    ):
+        if knobs:
+            yield metrics.POOL_TOKEN_BUDGET, (name, label), knobs.token_budget
+            yield metrics.POOL_BATCH_CAP, (name, label), knobs.batch_cap
+    if (study := state.tuning.study) and pool.role != "prefill":
+        yield from (
+            (metrics.PREDICTED, (name, each.phase, format_percentile(each.quantile)), ratio * each.target)
+            for each in report.spec.objectives.all()
+            if (ratio := study.current.ratios.get(each.name)) is not None
+            and (pool.role == "both" or each.phase != "e2e")
+        )
+
+
+def controller_families(published: Mapping[tuple[str, str], Published], leading: bool, now: float) -> list[Family]:
+    """`published` is by namespace and name. An SLO whose loop is stuck keeps only the time of its last tick."""
+    values: dict[metrics.Metric, dict[Labels, float | None]] = defaultdict(dict)
+    values[metrics.LEADER][()] = leading
+    for key, each in published.items():
+        if (report := each.report) is None:
+            continue
+        values[metrics.LAST_TICK][key] = report.time
+        if now - report.time <= STALE_SECONDS:
+            pools = [pool for pool in report.spec.pools if pool.name in report.fleet.pools]
+            for rows in (_service_rows(report), *(_pool_rows(report, pool, each.decisions) for pool in pools)):
+                for metric, labels, value in rows:
+                    values[metric][(*key, *labels)] = value
+    return [family(metric, series) for metric, series in values.items()]

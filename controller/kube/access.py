@@ -1,0 +1,57 @@
+"""Who may see the status: whoever may list InferenceSLOs in that namespace. It takes no rights of the operator's."""
+
+import base64
+import binascii
+from collections.abc import Callable
+
+from fastapi import HTTPException, Request
+
+from phasetune.controller.api import Statuses
+from phasetune.controller.kube import names
+from phasetune.controller.kube.api import Api, ApiError, Object
+from phasetune.controller.status import Document
+
+REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
+_ASK = {"WWW-Authenticate": 'Basic realm="phasetune: any name, and a Kubernetes token as the password"'}
+
+
+def _token(request: Request) -> str:
+    """A bearer token, or for browsers the password of basic authentication."""
+    scheme, _, token = request.headers.get("authorization", "").partition(" ")
+    if scheme.lower() == "basic":
+        try:
+            token = base64.b64decode(token).decode().partition(":")[2]
+        except (binascii.Error, ValueError):
+            token = ""
+    if not (token.strip() and token.isascii() and token.isprintable()):
+        raise HTTPException(401, "send a Kubernetes token", _ASK)
+    return token.strip()
+
+
+def guarded_statuses(bare_api: Api, slos: Callable[[], list[Object]]) -> Statuses:
+    async def allowed(token: str, namespace: str) -> bool:
+        asked = {"group": names.GROUP, "resource": names.PLURAL, "verb": "list", "namespace": namespace}
+        try:
+            review = await bare_api.call("POST", REVIEWS, {"spec": {"resourceAttributes": asked}}, token=token)
+        except ApiError as error:
+            if error.status in (401, 403):
+                raise HTTPException(401, "the cluster does not accept this token", _ASK) from None
+            raise HTTPException(503, "cannot ask the API server who you are") from None
+        return bool(review["status"]["allowed"])
+
+    async def statuses(request: Request) -> list[Document]:
+        token, found = _token(request), slos()
+        namespaces = {slo["metadata"]["namespace"] for slo in found}
+        if not await allowed(token, ""):
+            namespaces = {namespace for namespace in namespaces if await allowed(token, namespace)}
+        return [
+            {
+                "namespace": slo["metadata"]["namespace"],
+                "name": slo["metadata"]["name"],
+                "status": {key: value for key, value in slo.get("status", {}).items() if key != "state"},
+            }
+            for slo in found
+            if slo["metadata"]["namespace"] in namespaces
+        ]
+
+    return statuses

@@ -1,0 +1,18 @@
+"""The labels, annotations and ports that phasetune uses in a cluster. They are a public interface."""
+
+GROUP, VERSION, PLURAL = "phasetune.io", "v1alpha1", "inferenceslos"
+FIELD_MANAGER = "phasetune"
+LEVELS = ("none", "metrics", "spans", "live")
+
+LEVEL = "phasetune.io/level"
+"""A pod's label: the evidence that it opts in to."""
+CONTAINER = "phasetune.io/container"
+"""A pod's annotation: which container is the engine, where that is not plain."""
+PAUSE = "phasetune.io/pause"
+"""An InferenceSLO's annotation."""
+KNOBS, IDENTITY = "phasetune.io/knobs", "phasetune.io/identity"
+INJECTED, NOTE = "phasetune.io/injected", "phasetune.io/note"
+"""What the webhook added, and why that is less than was asked for."""
+
+SIDECAR, INSTALLER = "phasetune", "phasetune-scheduler"
+SIDECAR_PORT, SIDECAR_GRPC_PORT = 9470, 9471

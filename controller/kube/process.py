@@ -1,0 +1,118 @@
+"""The operator's process: its servers and its background work."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+import socket
+import time
+import uuid
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import aiohttp
+
+from phasetune.controller import api as routes
+from phasetune.controller.families import controller_families
+from phasetune.controller.kube.access import guarded_statuses
+from phasetune.controller.kube.api import Api, ApiError
+from phasetune.controller.kube.lease import Lease
+from phasetune.controller.kube.operator import Operator
+from phasetune.controller.webhook.backoff import Backoff
+from phasetune.controller.webhook.certificates import Certificates
+from phasetune.controller.webhook.inject import Sidecar
+from phasetune.controller.webhook.server import add_webhook, review
+from phasetune.exporters import web
+from phasetune.tuner.twin.simulate import compile_twin
+
+logger = logging.getLogger("phasetune")
+
+
+@dataclass(frozen=True)
+class Settings:
+    kubeconfig: Path | None
+    namespace: str
+    name: str
+    """Of the chart's Service and Lease, and the start of its other names."""
+    watched: list[str]
+    listen: str
+    listen_tls: str
+    interval: float
+    webhook: str | None
+    """The MutatingWebhookConfiguration. Without one, no pod is ever changed or deleted by the injector."""
+    sidecar: Sidecar | None
+    external_certificate: bool
+    observe_only: bool
+
+
+async def _every(seconds: float, work: Callable[[], Awaitable[None]], what: str) -> None:
+    complaint = ""
+    while True:
+        try:
+            await work()
+            complaint = ""
+        except Exception as error:
+            if str(error) != complaint:
+                logger.warning("cannot %s: %s", what, error, exc_info=not isinstance(error, ApiError))
+            complaint = str(error)
+        await asyncio.sleep(min(seconds, 2.0) if complaint else seconds)
+
+
+async def operate(settings: Settings) -> None:
+    stop, event_loop = asyncio.Event(), asyncio.get_running_loop()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        event_loop.add_signal_handler(number, stop.set)
+    async with contextlib.AsyncExitStack() as stack:
+        api = await Api.connect(settings.kubeconfig)
+        bare_api = api.without_credentials()
+        stack.push_async_callback(api.close)
+        stack.push_async_callback(bare_api.close)
+        session = await stack.enter_async_context(aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)))
+        executor = stack.enter_context(ThreadPoolExecutor(1))
+        lease = Lease(api, settings.namespace, settings.name, f"{socket.gethostname()}-{uuid.uuid4().hex[:6]}")
+        operator = Operator(api, session, lease, settings.watched, executor, settings.interval, settings.observe_only)
+        certificates = Certificates(
+            api, settings.namespace, settings.name, settings.webhook, settings.external_certificate
+        )
+
+        async def lead() -> None:
+            # Compiling in the middle of a tick would stall the lease.
+            await event_loop.run_in_executor(executor, compile_twin)
+            await lease.run()
+
+        work = [lead(), operator.run(), _every(4 * settings.interval, certificates.refresh, "refresh the certificate")]
+        plain, secure = web.plain_app(), web.plain_app()
+        routes.add_metrics(plain, lambda: controller_families(operator.published, lease.held, time.time()))
+        routes.add_status(secure, guarded_statuses(bare_api, lambda: operator.slos))
+        if sidecar := settings.sidecar:
+            backoff = Backoff(api, settings.namespace, settings.name, sidecar.image)
+
+            async def repair() -> None:
+                if lease.held:
+                    await backoff.repair(operator.namespaces)
+
+            work += [
+                _every(3, backoff.refresh, "read injection limits"),
+                _every(2 * settings.interval, repair, "check pods"),
+            ]
+            add_webhook(secure, lambda request: review(request, sidecar, operator.slos, backoff.limits))
+        tasks = [asyncio.create_task(each) for each in work]
+        tls_server = web.server(secure)
+        tls_server.config.load()
+        tls_server.config.ssl = certificates.context
+        await stack.enter_async_context(routes.serving(tls_server, web.listen(settings.listen_tls)))
+        # Health is served last, so that a replica is ready only once it can answer the API server.
+        while not certificates.loaded and not stop.is_set():
+            await asyncio.sleep(0.1)
+        await stack.enter_async_context(routes.serving(web.server(plain), web.listen(settings.listen)))
+        logger.info("running as %s", lease.identity)
+        ended, _ = await asyncio.wait([*tasks, asyncio.create_task(stop.wait())], return_when=asyncio.FIRST_COMPLETED)
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        await operator.stop()
+        await lease.release()
+        for first in ended:
+            first.result()

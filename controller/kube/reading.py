@@ -1,0 +1,92 @@
+"""Reads pods by their own addresses: through the sidecar where there is one, and else by scraping the engine."""
+
+import asyncio
+import math
+import time
+from collections.abc import Iterable
+
+import aiohttp
+from prometheus_client.parser import text_string_to_metric_families
+
+from phasetune.errors import InputError
+from phasetune.exporters.client import OBSERVATION_PATH, parse_observation
+from phasetune.exporters.recorder import Recorder
+from phasetune.observation import Observation
+from phasetune.sources.http import TIMEOUT_SECONDS
+from phasetune.sources.scrape import parse_scrape
+
+MAX_BODY_BYTES = 8 << 20
+STALE_SECONDS = 45.0
+
+
+async def fetch(session: aiohttp.ClientSession, url: str, **params: float) -> bytes:
+    """Neither redirects nor bodies of errors are passed on: a pod must not make the operator read for it."""
+    body = bytearray()
+    try:
+        async with asyncio.timeout(TIMEOUT_SECONDS), session.get(url, params=params, allow_redirects=False) as response:
+            if response.status != 200:
+                raise InputError(f"{url} answered {response.status}")
+            async for chunk in response.content.iter_any():
+                body += chunk
+                if len(body) > MAX_BODY_BYTES:
+                    raise InputError(f"{url} sent more than {MAX_BODY_BYTES >> 20} MiB")
+    except (TimeoutError, aiohttp.ClientError) as error:
+        raise InputError(f"{url} cannot be read: {type(error).__name__}") from None
+    return bytes(body)
+
+
+class PodReader:
+    def __init__(self, session: aiohttp.ClientSession) -> None:
+        self.session = session
+        self.sidecars: dict[str, str] = {}
+        self._recorders: dict[tuple[str, str], Recorder] = {}
+
+    async def follow(self, sidecars: dict[str, str], engines: dict[str, str], window: float) -> None:
+        """Both map pod names to URLs. Engines are scraped now, once a tick."""
+        self.sidecars = sidecars
+        self._recorders = {
+            key: self._recorders.get(key) or Recorder(key[0], 0, STALE_SECONDS) for key in engines.items()
+        }
+        for recorder in self._recorders.values():
+            recorder.retention = max(window, 900)
+        await asyncio.gather(*(self._scrape(url, recorder) for (_, url), recorder in self._recorders.items()))
+
+    async def _scrape(self, url: str, recorder: Recorder) -> None:
+        try:
+            text = (await fetch(self.session, f"{url}/metrics")).decode(errors="replace")
+            recorder.add_scrape(parse_scrape(text), time.time())
+        except InputError as error:
+            recorder.scrape_failed(str(error).partition(": '")[0])
+
+    async def read(self, name: str, seconds: float, detail: bool) -> Observation:
+        if name not in self.sidecars:
+            recorder = next((each for (pod, _), each in self._recorders.items() if pod == name), None)
+            return (
+                recorder.observe(seconds, time.time(), detail)
+                if recorder
+                else Observation(name=name, problem="it is gone")
+            )
+        try:
+            body = await fetch(
+                self.session, self.sidecars[name] + OBSERVATION_PATH, seconds=seconds, detail=int(detail)
+            )
+            return parse_observation(body, name)
+        except InputError as error:
+            return Observation(name=name, problem=str(error))
+
+    async def total(self, urls: Iterable[str], metric: str) -> float:
+        """One gauge, summed over its series and over these servers."""
+        bodies = await asyncio.gather(*(fetch(self.session, f"{url}/metrics") for url in urls))
+        lines = [
+            line for body in bodies for line in body.decode(errors="replace").split("\n") if line.startswith(metric)
+        ]
+        try:
+            families = list(text_string_to_metric_families("\n".join(lines) + "\n"))
+        except (ValueError, IndexError):
+            families = []
+        values = [
+            s.value for family in families for s in family.samples if s.name == metric and 0 <= s.value < math.inf
+        ]
+        if not values:
+            raise InputError(f"no ready pod of the router exports {metric}")
+        return sum(values)

@@ -1,0 +1,106 @@
+"""A tick's report as one document: an InferenceSLO's status, the API's answer and the status page's content."""
+
+import time
+from typing import Any
+
+from phasetune.controller.decide.state import PoolState
+from phasetune.controller.loop import Report
+from phasetune.slo import Pool
+from phasetune.units import format_percentile
+
+Document = dict[str, Any]
+BLOCKING = ("TargetNotFound", "TargetUnreadable", "InvalidSpec", "ActionFailed")
+"""Troubles under which the controller cannot do its job at all."""
+MAX_CONDITIONS = 10
+
+
+def timestamp(seconds: float) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
+
+
+def condition(kind: str, status: bool | None, reason: str, message: str, now: float, earlier: Document) -> Document:
+    word = "Unknown" if status is None else str(status)
+    same: Document = next(
+        (c for c in earlier.get("conditions", ()) if (c.get("type"), c.get("status")) == (kind, word)), {}
+    )
+    since = same.get("lastTransitionTime") or timestamp(now)
+    return {"type": kind, "status": word, "reason": reason, "message": message[:500], "lastTransitionTime": since}
+
+
+def _conditions(report: Report, earlier: Document) -> list[Document]:
+    verdict, troubles = report.assessment.verdict, dict(reversed(report.outcome.troubles))
+    if report.fleet.pause:
+        troubles["Paused"] = f"phasetune.io/pause is {report.fleet.pause}"
+    blocker = next((reason for reason in BLOCKING if reason in troubles), None)
+    met = {"met": True, "broken": False, "unknown": None}[verdict.status]
+    cause = report.assessment.findings[0].cause.title().replace("-", "")
+    found = [
+        ("Ready", not blocker, blocker or report.spec.mode, troubles.get(blocker or "", "the controller is running")),
+        ("SLOMet", met, cause, str(verdict)),
+        *((reason, True, reason, message) for reason, message in sorted(troubles.items())),
+    ]
+    return [condition(*each, report.time, earlier) for each in found[:MAX_CONDITIONS]]
+
+
+def _pool(report: Report, pool: Pool) -> Document:
+    view, state = report.fleet.pools[pool.name], report.outcome.state.pools.get(pool.name, PoolState())
+    study, in_force, advising = state.tuning.study, report.in_force.get(pool.name), report.spec.mode != "Observe"
+    document: Document = {
+        "name": pool.name,
+        "role": pool.role,
+        "replicas": view.desired,
+        "readyReplicas": sum(replica.ready for replica in view.replicas),
+        "gpus": view.desired * view.gpus_per_replica,
+        "wantedReplicas": state.scaling.wanted if advising else None,
+        "uncappedReplicas": state.scaling.uncapped if advising else None,
+        "inForce": in_force.to_json() if in_force else None,
+        "recommended": advice.to_json() if advising and study and (advice := state.advice or in_force) else None,
+        "trial": {"replica": state.trial.replica, **state.trial.knobs.to_json()} if state.trial else None,
+    }
+    return {key: value for key, value in document.items() if value is not None}
+
+
+def _column(pools: list[Document], replicas: str, knobs: str) -> str:
+    """Like `4 x 512/256`, for kubectl's table."""
+    parts = []
+    for pool in pools:
+        values = f" x {pool[knobs]['tokenBudget']}/{pool[knobs]['batchCap']}" if knobs in pool else ""
+        if replicas in pool:
+            parts.append(f"{pool['role'] + ' ' if len(pools) > 1 else ''}{pool[replicas]}{values}")
+    return ", ".join(parts)
+
+
+def status_document(report: Report, earlier: Document) -> Document:
+    assessment = report.assessment
+    pools = [_pool(report, pool) for pool in report.spec.pools if pool.name in report.fleet.pools]
+    return {
+        "updatedAt": timestamp(report.time),
+        "mode": report.spec.mode,
+        "verdict": assessment.verdict.status,
+        "cause": assessment.findings[0].cause,
+        "inForce": _column(pools, "replicas", "inForce"),
+        "recommended": _column(pools, "wantedReplicas", "recommended"),
+        "evidence": assessment.levels,
+        "models": [model[:200] for model in assessment.models[:4]],
+        "objectives": [
+            {
+                "phase": check.objective.phase,
+                "percentile": format_percentile(check.objective.quantile),
+                "verdict": check.status,
+                "text": str(check),
+            }
+            for check in assessment.verdict.checks
+        ],
+        "phases": {
+            phase: {p: float(f"{v:.4g}") for p, v in values.items()} for phase, values in assessment.phases.items()
+        },
+        "diagnosis": [
+            {"cause": f.cause, "evidence": f.evidence[:400], "next": f.next} for f in assessment.findings[:3]
+        ],
+        "pools": pools,
+        "conditions": _conditions(report, earlier),
+        "decisions": [
+            {"time": timestamp(each.time), "pool": each.pool, "kind": each.kind, "reason": each.reason}
+            for each in report.outcome.state.decisions
+        ],
+    }

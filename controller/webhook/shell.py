@@ -1,0 +1,76 @@
+"""Finds the vLLM command in a shell script, without running or fully parsing the script."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+_GAP = r"(?:[ \t]|\\\n)+"
+_VLLM = re.compile(rf"(?<![\w.-])(?:vllm{_GAP}serve|-m{_GAP}vllm\.entrypoints\.[\w.]+)(?![\w.-])")
+_HEREDOC = re.compile(r"<<-?[ \t]*['\"]?(\w+)['\"]?[^\n]*\n.*?^[ \t]*\1$", re.DOTALL | re.MULTILINE)
+
+
+class Command(NamedTuple):
+    start: int
+    end: int
+    """Of its arguments. More can be put in here."""
+    quoted: bool
+    runs: bool
+    """False for text that is only kept in a variable, to be used in ways that cannot be followed."""
+
+
+def _quoting(script: str) -> list[str]:
+    """For each character: the open quote, `#` in a comment or a here-document, or nothing."""
+    states: list[str] = []
+    state = ""
+    while (at := len(states)) < len(script):
+        letter = script[at]
+        if not state and letter == "<" and (heredoc := _HEREDOC.match(script, at)):
+            states += "#" * len(heredoc[0])
+            continue
+        states.append(state)
+        if state == "#":
+            state = "" if letter == "\n" else state
+        elif letter == "\\" and state != "'":
+            states.append(state)
+        elif state:
+            state = "" if letter == state else state
+        elif letter in "'\"" or (letter == "#" and (not at or script[at - 1] in " \t\n;")):
+            state = letter
+    return states
+
+
+def _end(script: str, at: int, outer: str) -> int:
+    inner, depth, start = "", 0, at
+    while at < len(script):
+        letter = script[at]
+        if letter == "\\" and (inner != "'" or outer == '"'):
+            at += 1
+        elif letter == outer and not depth:
+            break
+        elif inner:
+            inner = "" if letter == inner else inner
+        elif letter in "'\"`":
+            inner = letter
+        elif letter in "({" and (depth or script[at - 1] == "$"):
+            depth += 1
+        elif letter in ")}" and depth:
+            depth -= 1
+        elif not depth and (letter in ";&|<>)\n" or (letter == "#" and script[at - 1] in " \t")):
+            # A digit before a redirection belongs to it.
+            at -= letter in "<>" and script[at - 1].isdigit() and script[at - 2].isspace()
+            break
+        at += 1
+    return start + len(script[start:at].rstrip(" \t\n\\"))
+
+
+def vllm_commands(script: str) -> Iterator[Command]:
+    states = _quoting(script)
+    for match in _VLLM.finditer(script):
+        state = states[match.start()]
+        before = re.split(r"[;&|]|(?<!\\)\n", script[: match.start()])[-1]
+        if state == "#" or re.search(r"\b(echo|printf|grep|pgrep|pkill)\b", before):
+            continue
+        end = _end(script, match.end(), state)
+        if "--help" not in script[match.end() : end]:
+            runs = bool(re.search(r"\beval\b", before)) if state else "=(" not in before
+            yield Command(match.end(), end, bool(state), runs)

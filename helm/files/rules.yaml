@@ -1,0 +1,64 @@
+# Made by `make generate`; do not edit.
+groups:
+- name: phasetune
+  rules:
+  - record: phasetune:missed_ratio:5m
+    expr: sum by (namespace, slo, phase, percentile) (sum_over_time(phasetune_objective_misses_per_second[5m])) / (sum by (namespace, slo, phase, percentile) (sum_over_time(phasetune_objective_samples_per_second[5m])) > 0)
+  - record: phasetune:missed_ratio:1h
+    expr: sum by (namespace, slo, phase, percentile) (sum_over_time(phasetune_objective_misses_per_second[1h])) / (sum by (namespace, slo, phase, percentile) (sum_over_time(phasetune_objective_samples_per_second[1h])) > 0)
+  - record: phasetune:missed_ratio:30m
+    expr: sum by (namespace, slo, phase, percentile) (sum_over_time(phasetune_objective_misses_per_second[30m])) / (sum by (namespace, slo, phase, percentile) (sum_over_time(phasetune_objective_samples_per_second[30m])) > 0)
+  - record: phasetune:missed_ratio:6h
+    expr: sum by (namespace, slo, phase, percentile) (sum_over_time(phasetune_objective_misses_per_second[6h])) / (sum by (namespace, slo, phase, percentile) (sum_over_time(phasetune_objective_samples_per_second[6h])) > 0)
+  - record: phasetune:allowed_ratio
+    expr: max by (namespace, slo, phase, percentile) (phasetune_objective_allowed_ratio)
+  - record: phasetune:ttft_part_seconds:p95
+    expr: max by (namespace, slo, phase) (phasetune_slo_phase_seconds{phase=~"preparation|queue|prefill|handover", percentile="p95"})
+  - alert: PhasetuneFastBurn
+    expr: (phasetune:missed_ratio:1h > 6 * phasetune:allowed_ratio or phasetune:missed_ratio:1h > (1 + phasetune:allowed_ratio) / 2) and (phasetune:missed_ratio:5m > 6 * phasetune:allowed_ratio or phasetune:missed_ratio:5m > (1 + phasetune:allowed_ratio) / 2)
+    for: 2m
+    labels:
+      severity: critical
+    annotations:
+      summary: '{{ $labels.slo }}: {{ $value | humanizePercentage }} of {{ $labels.phase }} samples miss the {{ $labels.percentile }} target.{{ if eq $labels.phase "ttft" "e2e" }}{{ range printf `topk(1, phasetune:ttft_part_seconds:p95{namespace=%q, slo=%q})` $labels.namespace $labels.slo | query }} The largest part of TTFT is {{ .Labels.phase }}.{{ end }}{{ end }}{{ range printf `max by (cause) (phasetune_slo_diagnosis_rank{namespace=%q, slo=%q}) == 1` $labels.namespace $labels.slo | query }} Diagnosis: {{ .Labels.cause }}.{{ end }}'
+      runbook_url: docs/runbooks.md#phasetunefastburn
+  - alert: PhasetuneSlowBurn
+    expr: (phasetune:missed_ratio:6h > 1.5 * phasetune:allowed_ratio or phasetune:missed_ratio:6h > (1 + phasetune:allowed_ratio) / 2) and (phasetune:missed_ratio:30m > 1.5 * phasetune:allowed_ratio or phasetune:missed_ratio:30m > (1 + phasetune:allowed_ratio) / 2)
+    for: 2m
+    labels:
+      severity: warning
+    annotations:
+      summary: '{{ $labels.slo }}: {{ $value | humanizePercentage }} of {{ $labels.phase }} samples miss the {{ $labels.percentile }} target.{{ if eq $labels.phase "ttft" "e2e" }}{{ range printf `topk(1, phasetune:ttft_part_seconds:p95{namespace=%q, slo=%q})` $labels.namespace $labels.slo | query }} The largest part of TTFT is {{ .Labels.phase }}.{{ end }}{{ end }}{{ range printf `max by (cause) (phasetune_slo_diagnosis_rank{namespace=%q, slo=%q}) == 1` $labels.namespace $labels.slo | query }} Diagnosis: {{ .Labels.cause }}.{{ end }}'
+      runbook_url: docs/runbooks.md#phasetuneslowburn
+  - alert: PhasetuneMissingData
+    expr: (phasetune:allowed_ratio and on (namespace, slo) phasetune_slo_trouble{reason=~"MissingData|EngineHung|TargetNotFound|TargetUnreadable"}) or (phasetune:allowed_ratio unless on (namespace, slo, phase, percentile) phasetune_objective_measured_seconds and on (namespace, slo) phasetune_slo_requests_per_second > 0)
+    for: 10m
+    labels:
+      severity: warning
+    annotations:
+      summary: '{{ $labels.slo }}: {{ $labels.phase }} cannot be judged, because engine telemetry is missing.'
+      runbook_url: docs/runbooks.md#phasetunemissingdata
+  - alert: PhasetuneUnattainable
+    expr: max by (namespace, slo, phase, percentile) (phasetune_objective_measured_seconds > phasetune_objective_target_seconds) and on (namespace, slo) phasetune_slo_trouble{reason="Unattainable"}
+    for: 15m
+    labels:
+      severity: warning
+    annotations:
+      summary: '{{ $labels.slo }}: no setting within its limits meets {{ $labels.phase }} {{ $labels.percentile }}.{{ if eq $labels.phase "ttft" "e2e" }}{{ range printf `topk(1, phasetune:ttft_part_seconds:p95{namespace=%q, slo=%q})` $labels.namespace $labels.slo | query }} The largest part of TTFT is {{ .Labels.phase }}.{{ end }}{{ end }}{{ range printf `max by (cause) (phasetune_slo_diagnosis_rank{namespace=%q, slo=%q}) == 1` $labels.namespace $labels.slo | query }} Diagnosis: {{ .Labels.cause }}.{{ end }}'
+      runbook_url: docs/runbooks.md#phasetuneunattainable
+  - alert: PhasetuneTrialRolledBack
+    expr: sum by (namespace, slo, pool) (increase(phasetune_decisions_total{kind="rollback"}[15m])) > 0
+    for: 0m
+    labels:
+      severity: info
+    annotations:
+      summary: '{{ $labels.slo }}: new knobs were taken back in pool {{ $labels.pool }}.{{ range printf `topk(1, phasetune_objective_measured_seconds{namespace=%q, slo=%q} / phasetune_objective_target_seconds)` $labels.namespace $labels.slo | query }} The phase with the least room is {{ .Labels.phase }}.{{ end }}'
+      runbook_url: docs/runbooks.md#phasetunetrialrolledback
+  - alert: PhasetuneControllerGone
+    expr: absent(phasetune_controller_leader == 1) or time() - max by (namespace, slo) (phasetune_slo_last_tick_timestamp_seconds) > 300
+    for: 5m
+    labels:
+      severity: warning
+    annotations:
+      summary: No phasetune controller is deciding. Engines keep their knobs and replicas, and no phase is being watched.
+      runbook_url: docs/runbooks.md#phasetunecontrollergone

@@ -1,0 +1,22 @@
+{{- define "phasetune.name" -}}
+{{ ternary .Release.Name (printf "%s-phasetune" .Release.Name) (contains "phasetune" .Release.Name) | trunc 50 | trimSuffix "-" }}
+{{- end }}
+
+{{/* For cluster-wide objects, so that releases in two namespaces do not collide. */}}
+{{- define "phasetune.clusterName" -}}
+{{ include "phasetune.name" . }}-{{ .Release.Namespace }}
+{{- end }}
+
+{{- define "phasetune.labels" -}}
+{"app.kubernetes.io/name": "phasetune", "app.kubernetes.io/instance": {{ .Release.Name | quote }}}
+{{- end }}
+
+{{- define "phasetune.image" -}}
+{{- with .Values.image -}}
+{{ with .registry }}{{ . }}/{{ end }}{{ .repository }}{{ if .digest }}@{{ .digest }}{{ else }}:{{ .tag | default $.Chart.AppVersion }}{{ end }}
+{{- end -}}
+{{- end }}
+
+{{- define "phasetune.injects" -}}
+{{ if and .Values.webhook.enabled (not .Values.observeOnly) }}true{{ end }}
+{{- end }}

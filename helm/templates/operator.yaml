@@ -1,0 +1,92 @@
+{{- $name := include "phasetune.name" . }}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace }}
+  labels: {{ include "phasetune.labels" . }}
+spec:
+  replicas: {{ .Values.replicas }}
+  selector:
+    matchLabels: {{ include "phasetune.labels" . }}
+  template:
+    metadata:
+      labels: {{ include "phasetune.labels" . }}
+    spec:
+      serviceAccountName: {{ $name }}
+      enableServiceLinks: false
+      securityContext: {runAsNonRoot: true, seccompProfile: {type: RuntimeDefault}}
+      {{- with .Values.imagePullSecrets }}
+      imagePullSecrets:
+        {{- range . }}
+        - name: {{ . | quote }}
+        {{- end }}
+      {{- end }}
+      nodeSelector: {{ toJson .Values.nodeSelector }}
+      tolerations: {{ toJson .Values.tolerations }}
+      affinity: {{ toJson .Values.affinity }}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {{ include "phasetune.labels" . }}
+      containers:
+        - name: operator
+          image: {{ include "phasetune.image" . | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          args:
+            - operator
+            - --namespace={{ .Release.Namespace }}
+            - --name={{ $name }}
+            - --interval={{ .Values.interval }}
+            - --listen=:8080
+            - --listen-tls=:9443
+            {{- range .Values.watchNamespaces }}
+            - {{ printf "--watch=%s" . | quote }}
+            {{- end }}
+            {{- if .Values.observeOnly }}
+            - --observe-only
+            {{- end }}
+            {{- if .Values.webhook.certManager.enabled }}
+            - --external-certificate
+            {{- end }}
+            {{- if include "phasetune.injects" . }}
+            - --webhook={{ include "phasetune.clusterName" . }}
+            {{- $sidecar := dict "image" (include "phasetune.image" .) "pull_policy" .Values.image.pullPolicy "pull_secrets" .Values.imagePullSecrets "resources" .Values.sidecar.resources "extra_args" .Values.sidecar.extraArgs }}
+            - {{ printf "--sidecar=%s" (toJson $sidecar) | quote }}
+            {{- end }}
+          ports:
+            - {name: metrics, containerPort: 8080}
+            - {name: https, containerPort: 9443}
+          readinessProbe: {httpGet: {path: /healthz, port: metrics}, periodSeconds: 3, timeoutSeconds: 5}
+          livenessProbe: {httpGet: {path: /healthz, port: metrics}, initialDelaySeconds: 120, periodSeconds: 20, timeoutSeconds: 10}
+          resources: {{ toJson .Values.resources }}
+          securityContext: {allowPrivilegeEscalation: false, readOnlyRootFilesystem: true, capabilities: {drop: [ALL]}}
+          volumeMounts: [{name: tmp, mountPath: /tmp}]
+      volumes: [{name: tmp, emptyDir: {}}]
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace }}
+  labels: {{ include "phasetune.labels" . }}
+spec:
+  selector: {{ include "phasetune.labels" . }}
+  ports: [{name: https, port: 9443, targetPort: https}]
+---
+# The operator fills these objects. Making them here lets RBAC name them, and grant no `create`.
+apiVersion: coordination.k8s.io/v1
+kind: Lease
+metadata: {name: {{ $name }}, namespace: {{ .Release.Namespace }}}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata: {name: {{ $name }}-injection, namespace: {{ .Release.Namespace }}}
+{{- if not .Values.webhook.certManager.enabled }}
+---
+apiVersion: v1
+kind: Secret
+metadata: {name: {{ $name }}-tls, namespace: {{ .Release.Namespace }}}
+{{- end }}

@@ -1,0 +1,34 @@
+"""The files that are made from code. `make generate` writes them, and a test checks that they are current."""
+
+import json
+
+import yaml
+
+from phasetune.controller.kube.schema import crd, editor_schema
+from phasetune.dashboards.grafana import dashboards
+from phasetune.dashboards.rules import general_rules
+from phasetune.metrics import ALL
+from tests.processes import ROOT
+
+NOTICE = "# Made by `make generate`; do not edit.\n"
+TABLE_HEAD = "| metric | type | labels | meaning |\n|---|---|---|---|\n"
+
+
+def generated():
+    manual = (ROOT / "docs/metrics.md").read_text().partition(TABLE_HEAD)[0]
+    rows = "".join(f"| `{m.name}` | {m.kind} | {', '.join(m.labels)} | {m.help} |\n" for m in ALL)
+    return {
+        "helm/files/crd.yaml": NOTICE + yaml.safe_dump(json.loads(json.dumps(crd())), sort_keys=False, width=1000),
+        "helm/files/rules.yaml": NOTICE + yaml.safe_dump({"groups": general_rules()}, sort_keys=False, width=1000),
+        "examples/inferenceslo.schema.json": json.dumps(editor_schema(), indent=1) + "\n",
+        "docs/metrics.md": manual + TABLE_HEAD + rows,
+        **{
+            f"helm/files/dashboards/{uid}.json": json.dumps(each, indent=1) + "\n" for uid, each in dashboards().items()
+        },
+    }
+
+
+if __name__ == "__main__":
+    for name, text in generated().items():
+        (ROOT / name).parent.mkdir(exist_ok=True)
+        (ROOT / name).write_text(text)

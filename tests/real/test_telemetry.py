@@ -1,0 +1,131 @@
+"""Real vLLM, its sidecar, `phasetune run` and a real Prometheus, through one run under load."""
+
+import asyncio
+import json
+import subprocess
+import time
+from types import SimpleNamespace
+
+import httpx
+import numpy as np
+import pytest
+
+from phasetune.lab.replay import replay
+from phasetune.metrics import SECOND_EDGES
+from phasetune.requests import Request
+from tests.builders import slo_text
+from tests.processes import PHASETUNE, free_port, running, sidecar, wait_for
+from tests.real.prometheus import PROMTOOL, prometheus
+from tests.real.rig import vllm
+
+MODEL = '<img src=x onerror="document.title=1">\'{}$x'
+# Steps of long prompts take four times the target, so that a busy machine cannot change the verdict.
+OBJECTIVES = {"ttft": {"p90": "20s"}, "itl": {"p99": "150ms"}}
+COST = "0.003,0.02,1.5e-4,8e-8,2e-9"
+
+
+def report(*arguments):
+    return json.loads(
+        subprocess.run([PHASETUNE, "report", *map(str, arguments), "--json"], capture_output=True, check=True).stdout
+    )
+
+
+def burst(seconds, seed):
+    rng = np.random.default_rng(seed)
+    arrivals = np.sort(rng.uniform(0, seconds, int(2.5 * seconds))).tolist()
+    return [
+        Request(at, 4000 if index % 5 == 0 else 200, int(rng.integers(20, 80))) for index, at in enumerate(arrivals)
+    ]
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder, port, grpc_address = tmp_path_factory.mktemp("run"), free_port(), f"127.0.0.1:{free_port()}"
+    flags = "--otlp-traces-endpoint", f"grpc://{grpc_address}", "--served-model-name", MODEL
+    with (
+        vllm(folder, *flags, STANDIN_COST=COST, OTEL_EXPORTER_OTLP_TRACES_PROTOCOL="grpc") as engine,
+        sidecar(
+            engine.url, folder, "--live-dir", engine.live_dir, "--listen-grpc", grpc_address, "--window", "15m"
+        ) as exporter,
+    ):
+        slo, page, state = folder / "slo.yaml", f"http://127.0.0.1:{port}", folder / "state"
+        pools = [{"endpoints": [{"url": exporter.url, "liveDir": str(engine.live_dir)}]}]
+        gpus = {"pricePerHour": 2.5}
+        slo.write_text(slo_text(OBJECTIVES, pools=pools, gpus=gpus, window="1m"))
+        targets = {engine.url: {"pod": "engine"}, exporter.url: {"pod": exporter.url}, page: {}}
+
+        def kinds():
+            return [json.loads(line)["kind"] for line in (state / "decisions.jsonl").read_text().splitlines()]
+
+        with (
+            running(
+                [PHASETUNE, "run", slo, "--state-dir", state, "--listen", page[7:]],
+                folder / "run.log",
+                f"{page}/healthz",
+            ),
+            prometheus(folder, targets) as (url, query),
+        ):
+            wait_for(lambda: len(query("up == 1")) == 3, "Prometheus")
+            began, sent = time.time(), 0
+
+            def load_until(condition):
+                nonlocal sent
+                for round_number in range(30):
+                    result = asyncio.run(replay(engine.url, burst(10, sent + round_number)))
+                    assert not result.errors
+                    sent += len(result.requests)
+                    if condition():
+                        return
+                pytest.fail((folder / "run.log").read_text())
+
+            load_until(lambda: any("--max-num-batched-tokens" in line for line in (folder / "run.log").open()))
+            recommended = engine.in_force(), (engine.live_dir / "knobs.json").exists()
+            broken_page = httpx.get(page, trust_env=False).text
+            slo.write_text(slo_text(OBJECTIVES, pools=pools, gpus=gpus, window="1m", mode="Apply"))
+            load_until(lambda: "promote" in kinds())
+            wait_for(lambda: query('phasetune_phase_seconds_count{phase="ttft"}')[0][1] == sent, "every span")
+            yield SimpleNamespace(**locals())
+
+
+def test_recommend_changes_nothing_and_apply_retunes_the_running_engine(run):
+    assert run.recommended == ((8192, 1024), False)
+    assert run.engine.in_force()[0] < 1024
+    assert run.engine.process.poll() is None
+
+
+@pytest.mark.parametrize("phase", ["ttft", "tpot", "itl", "queue", "prefill", "e2e"])
+def test_histogram_quantile_agrees_with_report(run, phase):
+    reported = report(run.exporter.url, "--window", "15m")["phases"][phase]
+    for name, q in (("p50", 0.5), ("p95", 0.95)):
+        ((_, value),) = run.query(
+            f'histogram_quantile({q}, sum by (le) (phasetune_phase_seconds_bucket{{phase="{phase}"}}))'
+        )
+        places = np.searchsorted(SECOND_EDGES, [value * 0.999, reported[name]["value"]])
+        assert abs(places[0] - places[1]) <= 1
+        assert value == pytest.approx(reported[name]["value"], rel=0.34, abs=0.003)
+
+
+def test_report_reads_the_same_run_from_prometheus(run):
+    past = report("--prometheus", run.url, "--from", run.began, "--label", "pod=engine", "--model", MODEL)
+    direct = report(run.engine.url)
+    assert past["phases"]["ttft"]["count"] == run.sent
+    for phase, figures in direct["phases"].items():
+        assert past["phases"][phase]["mean"] == pytest.approx(figures["mean"])
+        assert past["phases"][phase]["p95"]["high"] == figures["p95"]["high"]
+    assert direct["notes"][-1].endswith("no rates")
+    assert not any("does not" in note for note in direct["notes"])
+
+
+def test_promtool_accepts_both_expositions(run):
+    for url in (run.exporter.url, run.page):
+        text = httpx.get(f"{url}/metrics", trust_env=False).text
+        checked = subprocess.run([PROMTOOL, "check", "metrics"], input=text, capture_output=True, text=True)
+        assert (checked.returncode, checked.stderr) == (0, "")
+        assert text.count("\nphasetune_") > 20
+
+
+def test_the_live_steps_calibrate_the_twin(run):
+    command = [PHASETUNE, "calibrate", run.exporter.url, "-o", run.folder / "profile", "--json"]
+    profile = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    assert profile["evidence"] == ["live"]
+    assert profile["cost"]["perToken"] == pytest.approx(1.5e-4, rel=0.3)

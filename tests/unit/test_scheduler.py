@@ -1,0 +1,132 @@
+"""The live scheduler's logic, on a stub of vLLM's. tests/real runs it in the real one."""
+
+import json
+import os
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from phasetune.engine import scheduler
+from phasetune.knobs import Knobs
+from phasetune.sources.live import LiveReader
+
+
+class Scheduler:
+    def __init__(self, config=None, **attributes):
+        self.scheduler_config = SimpleNamespace(**{"enable_chunked_prefill": True} | (config or {}))
+        self.parallel_config, self.cache_config = SimpleNamespace(), SimpleNamespace(block_size=528)
+        self.max_num_scheduled_tokens, self.max_num_running_reqs, self.max_model_len = 8192, 256, 4096
+        self.running, self.requests, self.scheduled = [], {}, {}
+        vars(self).update(attributes)
+
+    def schedule(self):
+        assert len(self.running) <= self.max_num_running_reqs
+        return SimpleNamespace(
+            finished_req_ids=[],
+            scheduled_spec_decode_tokens={},
+            num_scheduled_tokens=self.scheduled,
+            total_num_scheduled_tokens=sum(self.scheduled.values()),
+        )
+
+
+@pytest.fixture
+def start(tmp_path, monkeypatch):
+    monkeypatch.setenv("PHASETUNE_LIVE_DIR", str(tmp_path))
+    monkeypatch.setattr(scheduler.Control, "serve_files", lambda self: None)
+    return scheduler._steered(Scheduler)
+
+
+def give(engine, content):
+    engine.phasetune.knob_file.write_text(content if isinstance(content, str) else json.dumps(content))
+    engine.phasetune.poll()
+    engine.schedule()
+    return engine.max_num_scheduled_tokens, getattr(engine, "max_num_active_reqs", engine.max_num_running_reqs)
+
+
+@pytest.mark.parametrize(
+    "bad",
+    ['{"tokenBudget": 25', "\x00\x01", "[1]", '{"tokenBudget": "256"}', '{"tokenBudget": 0}', '{"batchCap": true}',
+     '{"batchCap": 1.5}', '{"token_budget": 256}', '{"version": 2, "batchCap": 1}', "[" * 4000, " " * 5000],
+    ids=range(11),
+)  # fmt: skip
+def test_a_bad_file_keeps_the_last_good_values(start, bad):
+    engine = start()
+    assert give(engine, {"tokenBudget": 512, "batchCap": 32}) == give(engine, bad) == (512, 32)
+    assert "ignored the knob file" in engine.phasetune.status()["message"]
+    assert give(engine, "") == (8192, 256)
+
+
+def test_a_pipe_or_a_folder_in_the_files_place_does_not_block(start):
+    engine = start()
+    os.mkfifo(engine.phasetune.knob_file)
+    engine.phasetune.poll()
+    engine.phasetune.knob_file.unlink()
+    engine.phasetune.knob_file.mkdir()
+    engine.phasetune.poll()
+    assert "cannot read" in engine.phasetune.message
+
+
+@pytest.mark.parametrize(
+    ("engine", "expected"),
+    [
+        ({}, (64, 64)),
+        ({"config": {"enable_chunked_prefill": False}}, (4096, 256)),
+        ({"config": {"disable_chunked_mm_input": True}}, (8192, 256)),
+        ({"need_mamba_block_aligned_split": True}, (528, 256)),
+        ({"num_spec_tokens": 3}, (64, 16)),
+        ({"num_spec_tokens": 99}, (100, 1)),
+        ({"max_num_active_reqs": 40}, (64, 40)),
+    ],
+)
+def test_the_floor_and_the_ceiling(start, engine, expected):
+    assert give(start(**engine), {"tokenBudget": 1, "batchCap": 10**9}) == expected
+
+
+def test_running_requests_keep_their_slots_and_tokens(start):
+    asked = {"tokenBudget": 64, "batchCap": 4}
+    assert give(start(running=[0] * 100), asked) == (100, 100)
+    newer = start(running=[0] * 100, max_num_active_reqs=256)
+    assert (give(newer, asked), newer.max_num_running_reqs) == ((100, 4), 256)
+
+
+def test_work_without_progress_brings_back_the_launch_values_until_new_knobs_come(start):
+    engine = start(requests={"stuck": None})
+    assert give(engine, {"tokenBudget": 512}) == (512, 256)
+    engine.phasetune.after_step(engine.schedule(), time.monotonic() + scheduler.STALL_SECONDS + 1)
+    assert give(engine, {"tokenBudget": 512}) == (8192, 256)
+    assert engine.phasetune.status()["stalled"]
+    assert give(engine, {"tokenBudget": 1024}) == (1024, 256)
+
+
+def test_it_steps_aside_from_internals_that_it_does_not_know(start, caplog):
+    assert give(start(running=set()), {"tokenBudget": 512}) == (8192, 256)
+    engine = start()
+    give(engine, {"tokenBudget": 512})
+    engine.scheduled, engine.requests = {"a": 1}, {"a": object()}
+    assert give(engine, {"tokenBudget": 256}) == (8192, 256)
+    assert not engine.phasetune.status()["active"]
+    assert caplog.text.count("stepped aside") == 2
+
+
+def test_the_status_file_carries_steps_and_gaps_once_and_goes_stale(start, tmp_path):
+    engine, reader = (
+        start(requests={"a": SimpleNamespace(num_computed_tokens=101)}, scheduled={"a": 1}),
+        LiveReader(tmp_path),
+    )
+    give(engine, {"tokenBudget": 512, "batchCap": 8})
+    control, output = (
+        engine.phasetune,
+        {0: SimpleNamespace(outputs=[SimpleNamespace(request_id="a", new_token_ids=[7])])},
+    )
+    control.write_status()
+    reader.read(time.time())
+    for tick in range(1, 4):
+        control.meter.finished(engine.schedule(), output, time.monotonic() + 10 * tick)
+    control.write_status()
+    change = reader.read(time.time())
+    assert (change.live.knobs, change.live.ceiling) == (Knobs(512, 8), Knobs(8192, 256))
+    assert [step[1:3] for step in change.steps] == [(1, 100)] * 3
+    assert (change.sketches["itl"].count, change.sketches["itl"].quantile(0.5).value) == (2, pytest.approx(10, rel=0.3))
+    assert not reader.read(time.time()).steps
+    assert reader.read(time.time() + 60).live is None
