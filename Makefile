@@ -45,7 +45,16 @@ lint: install
 
 rig: install .venv-vllm/ready
 
-test-real: rig .tools/prometheus
+.tools/grafana/ready:
+	mkdir -p .tools/grafana
+	npm install --silent --prefix .tools/grafana --no-package-lock --ignore-scripts @grafana/schema@13.2.3 typescript@5.9
+	touch $@
+
+.tools/chromium:
+	command -v chromium >/dev/null || (apt-get -qq update && apt-get -qq install --no-install-recommends chromium >/dev/null)
+	mkdir -p .tools && touch $@
+
+test-real: rig .tools/prometheus .tools/grafana/ready .tools/chromium
 	$(BIN)/pytest tests/real
 
 test-install: install

@@ -31,6 +31,7 @@ class Published:
 
 def _service_rows(report: Report) -> Iterator[Row]:
     assessment, price = report.assessment, report.spec.gpus.price_per_hour
+    yield metrics.TICK, (), report.seconds
     yield metrics.SLO_INFO, (report.spec.mode,), 1
     yield metrics.SLO_MET, (), {"met": 1, "broken": 0}.get(assessment.verdict.status)
     for check in assessment.verdict.checks:

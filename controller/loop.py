@@ -46,6 +46,7 @@ class Report:
     assessment: Assessment
     in_force: dict[str, Knobs | None]
     outcome: Outcome
+    seconds: float
 
 
 class Loop:
@@ -58,6 +59,7 @@ class Loop:
         self._unscaled: frozenset[str] = frozenset()
 
     async def tick(self, spec: Spec) -> Report:
+        began = self.clock()
         fleet = await self.target.fleet(spec)
         recent = await self._read_ready(fleet, RECENT_SECONDS)
         trials = {}
@@ -75,7 +77,7 @@ class Loop:
             name: each.in_force(on_trial.get(name)) or each.in_force()
             for name, each in situations(spec, inputs, now).items()
         }
-        report = Report(now, spec, fleet, inputs.assessment, in_force, outcome)
+        report = Report(now, spec, fleet, inputs.assessment, in_force, outcome, self.clock() - began)
         await self._carry_out(report)
         for order in outcome.studies:
             if order.pool.name not in self._studies:

@@ -52,6 +52,7 @@ def _pool(report: Report, pool: Pool) -> Document:
         "readyReplicas": sum(replica.ready for replica in view.replicas),
         "gpus": view.desired * view.gpus_per_replica,
         "wantedReplicas": state.scaling.wanted if advising else None,
+        "recommendedReplicas": state.scaling.advised or state.scaling.wanted if advising else None,
         "uncappedReplicas": state.scaling.uncapped if advising else None,
         "inForce": in_force.to_json() if in_force else None,
         "recommended": advice.to_json() if advising and study and (advice := state.advice or in_force) else None,
@@ -79,7 +80,7 @@ def status_document(report: Report, earlier: Document) -> Document:
         "verdict": assessment.verdict.status,
         "cause": assessment.findings[0].cause,
         "inForce": _column(pools, "replicas", "inForce"),
-        "recommended": _column(pools, "wantedReplicas", "recommended"),
+        "recommended": _column(pools, "recommendedReplicas", "recommended"),
         "evidence": assessment.levels,
         "models": [model[:200] for model in assessment.models[:4]],
         "objectives": [

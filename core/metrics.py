@@ -75,6 +75,7 @@ def _slo_metric(name: str, help: str, *labels: str) -> Metric:
 _OBJECTIVE = ("phase", "percentile")
 LEADER = _metric("controller_leader", "gauge", "1 on the controller that decides.")
 LAST_TICK = _slo_metric("slo_last_tick_timestamp_seconds", "When the SLO was last decided on.")
+TICK = _slo_metric("slo_tick_seconds", "How long the last tick took to read and decide.")
 SLO_INFO = _slo_metric("slo_info", "The SLO's mode.", "mode")
 SLO_MET = _slo_metric("slo_met", "1 if met and 0 if broken. Absent while not known.")
 SLO_PHASE = _slo_metric("slo_phase_seconds", "Percentiles over the SLO's window, as clients see them.", *_OBJECTIVE)

@@ -14,6 +14,7 @@ from phasetune.tuner.twin.simulate import Outcome
 from phasetune.tuner.workload import Floats
 
 TERMS = 5
+TAIL_REQUESTS = 150
 # Residuals beyond this count linearly, so a stall or a stray request cannot pull the fit.
 OUTLIER = 0.05
 # An alternative may fit this much worse than the best, and at least NOISE_LOSS worse.
@@ -169,6 +170,7 @@ def _front_end(evidence: list[Evidence], profile: Profile) -> float:
 
 def _fit_error(evidence: list[Evidence], outcomes: list[Outcome | None]) -> dict[str, float]:
     errors: dict[str, float] = {}
+    # A tail of a few requests differs by chance, so it is not held against the fit.
     for each, outcome in zip(evidence, outcomes, strict=True):
         if outcome is None:
             continue
@@ -178,7 +180,7 @@ def _fit_error(evidence: list[Evidence], outcomes: list[Outcome | None]) -> dict
             measured |= observe_requests("", [each.requests[row] for row in rows]).phases()
         for phase in measured.keys() & {"ttft", "tpot", "itl", "e2e"}:
             noise = WAIT_NOISE_SECONDS if phase == "ttft" else 0
-            for q in (0.5, 0.99 if phase == "itl" else 0.95):
+            for q in (0.5, 0.99 if phase == "itl" else 0.95)[: 1 + (len(outcome.workload) >= TAIL_REQUESTS)]:
                 twin = _twin_quantile(outcome, phase, q, rows)
                 _, low, high = measured[phase].quantile(q)
                 nearest = min(max(twin, low), twin if high is None else high)

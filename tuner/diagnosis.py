@@ -114,8 +114,10 @@ class _Case:
         paces = {}
         for engine in pool.engines:
             found = engine.distribution(phase) or engine.distribution("itl")
-            if found and found.count >= MIN_REQUESTS:
-                paces[engine.name] = found.mean, found.count
+            if found and found.count >= 2 * MIN_REQUESTS:
+                # Its fastest requests show the GPU; the rest also show which prompts it happened to get.
+                fast = found.quantile(0.1)
+                paces[engine.name] = fast.value if fast.precise else found.mean, found.count
         for name, (pace, served) in paces.items():
             others = [figures for other, figures in paces.items() if other != name]
             if not others:

@@ -17,6 +17,7 @@ from phasetune.tuner.workload import Floats, Workload, hit_rate, workload_from_s
 MIN_STEPS = 120
 MIN_REQUESTS = 10
 MAX_REQUESTS = 3000
+MIN_TIMELY_SHARE = 0.6
 # Below this, a difference in waiting is the luck of where in a step a request arrived.
 WAIT_NOISE_SECONDS = 0.03
 
@@ -57,6 +58,10 @@ def observed_workload(observation: Observation, cached_prefix: int = 0) -> tuple
     """The real requests where spans cover them, and else a workload with the scrapes' rates and lengths."""
     coverage = observation.span_coverage
     requests = sorted((r for r in observation.requests if not r.failed), key=lambda request: request.arrival)
+    # Spans come at the finish, so behind a backlog they tell of arrivals long before the scrapes' time.
+    start = min((i.end - i.seconds for i in observation.intervals if i.end and i.seconds), default=-np.inf)
+    timely = [request for request in requests if request.arrival >= start]
+    requests = timely if len(timely) >= MIN_TIMELY_SHARE * len(requests) else []
     if len(requests) >= MIN_REQUESTS and (coverage is None or coverage >= FULL_COVERAGE):
         workload: Workload | None = Workload.of(requests)
     else:

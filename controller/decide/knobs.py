@@ -13,6 +13,8 @@ from phasetune.tuner.capacity import binding
 from phasetune.units import format_duration
 
 WORTHWHILE_GAIN = 1.1
+SOLID_REQUESTS = 1000
+"""While nothing is broken, a study of fewer must be confirmed by the next."""
 CONFIRM_SECONDS = 150.0
 """A pod annotation can take a kubelet sync period to arrive."""
 REMEMBER_SECONDS = {"rollback": 3600.0, "inconclusive": 1200.0}
@@ -115,7 +117,7 @@ def _why_change(situation: Situation, study: Study) -> str | None:
         return relief
     tight = current.capacity < study.load * (1 + situation.spec.headroom)
     could_shrink = situation.scales and situation.view.desired > (situation.pool.replicas.min or 1)
-    if (tight or could_shrink) and (study.confirmed or _gain(study) >= 1.3):
+    if (tight or could_shrink) and (study.confirmed or (_gain(study) >= 1.3 and study.requests >= SOLID_REQUESTS)):
         return f"a replica would carry {_gain(study) - 1:.0%} more load" if current.capacity else relief
     return None
 
@@ -227,17 +229,17 @@ def heed_watchdog(situation: Situation, state: PoolState, journal: Journal) -> P
     return state
 
 
-def knob_actions(situation: Situation, state: PoolState, earlier_trial: Trial | None) -> list[SetKnobs]:
+def knob_actions(situation: Situation, state: PoolState, before: PoolState) -> list[SetKnobs]:
     """Brings each replica to what it should run. When not acting, it only takes an ended trial back."""
     actions = []
     steering = situation.acts and "knobs" in situation.pool.manage and situation.view.identity
     for replica in situation.view.replicas:
-        was_on_trial = earlier_trial is not None and replica.name == earlier_trial.replica
+        was_on_trial = before.trial is not None and replica.name == before.trial.replica
         if not replica.steerable or not ((steering and replica.current) or was_on_trial):
             continue
         wanted = state.trial.knobs if state.trial and replica.name == state.trial.replica else state.tuning.knobs
         if not replica.current:
-            wanted = earlier_trial.baseline if earlier_trial else None
+            wanted = before.tuning.knobs
         if replica.asked != wanted:
             actions.append(SetKnobs(situation.pool.name, replica.name, wanted))
     return actions

@@ -106,6 +106,15 @@ def wish(situation: Situation, state: PoolState) -> Wish:
     return replace(wanted, held=_unsafe(situation, state) is not None)
 
 
+def with_advised_knobs(situation: Situation, state: PoolState) -> int | None:
+    study = state.tuning.study
+    if not (state.advice and study and study.fits and study.best.capacity and state.scaling.demand):
+        return None
+    loads = [(sample.time, sample.rate * work(study.profile, sample)) for sample in state.scaling.demand]
+    need = forecast(loads, situation.view.startup_seconds) * (1 + situation.spec.headroom) / study.best.capacity
+    return limited(situation, state.scaling, Wish(math.ceil(need) + situation.pool.spare_replicas, "")).replicas
+
+
 def _modelled(situation: Situation, state: PoolState, study: Study) -> Wish:
     view, now, headroom = situation.view, situation.now, 1 + situation.spec.headroom
     # Better knobs come sooner than new pods do, so while they are on trial they hold back a scale-up.
@@ -126,7 +135,7 @@ def _modelled(situation: Situation, state: PoolState, study: Study) -> Wish:
     # Half of the headroom may be used up before a scale-up, so that noise alone does not cause one.
     if (need - spare) * (1 + situation.spec.headroom / 2) / headroom + spare > view.desired:
         return Wish(min(math.ceil(need), max(2 * view.desired, view.desired + 4)), reason, need)
-    if not study.current.capacity or now - loads[0][0] < STABLE_SECONDS:
+    if not study.current.capacity or now - max(loads[0][0], state.scaling.raised_at) < STABLE_SECONDS:
         return Wish(view.desired, reason, need)
     recent = [forecast(loads[: index + 1], 0.0) for index, (time, _) in enumerate(loads) if time > now - STABLE_SECONDS]
     peak = max(expected, *recent) * headroom / study.current.capacity + spare

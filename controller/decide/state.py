@@ -53,6 +53,8 @@ class Study(Stored):
     """A digest of the objectives and limits that it searched under."""
     profile: Profile
     fits: bool
+    requests: int
+    """How many it rests on."""
     load: float
     """Per replica, in the unit of capacity."""
     work_per_request: float
@@ -107,6 +109,7 @@ class Scaling(Stored):
     asked: int | None = None
     """Since the last tick."""
     acted_at: float = 0.0
+    raised_at: float = 0.0
     replaced: int | None = None
     """The count before phasetune's last change."""
     manual_floor: int = 0
@@ -116,6 +119,8 @@ class Scaling(Stored):
     rival: str = ""
     wanted: int | None = None
     uncapped: int | None = None
+    advised: int | None = None
+    """What would do with the advised knobs. `wanted` is for those in force."""
 
 
 class PoolState(Stored):

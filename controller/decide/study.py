@@ -1,5 +1,6 @@
 """A study: fit the twin to a pool's latest evidence, and search it for better knobs. Slow, so it runs off the loop."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -18,19 +19,25 @@ from phasetune.tuner.predict import REACH_FACTOR
 from phasetune.tuner.profile import Profile
 from phasetune.tuner.search import Space, compromise, search
 from phasetune.tuner.twin.simulate import longest_request, one_pool
+from phasetune.tuner.verdict import mean_wait
 from phasetune.tuner.workload import Workload, chained
 
 EVIDENCE_SECONDS = 300.0
 MIN_EVIDENCE_SECONDS = 50.0
 MIN_REQUESTS = 50
-MAX_REPLICAS_READ = 3
+REPLICAS_READ = (3, 48)
+"""At least and at most: as many as it takes to fill a sample."""
+REPLICAS_FITTED = 3
 PERIOD_SECONDS, BREACH_PERIOD_SECONDS = 300.0, 120.0
 DRIFT = 1.3
 SAMPLE_REQUESTS = 2000
 TRIALS = 18
 AIM = 0.92
 """The search aims this far under each target, for noise that the twin lacks and for the way to the client."""
+COMPROMISE_ROOM = 1.4
+"""Chasing an objective that cannot be met must not leave the others on their edge, so they must hold at this load."""
 MAX_FIT_ERROR = 0.3
+BACKLOG_SECONDS = 5.0
 UNKNOWN_KV_TOKENS = 10**7
 
 
@@ -73,12 +80,14 @@ def order_study(situation: Situation, state: PoolState) -> StudyOrder | None:
     if not due or not fit or seconds < MIN_EVIDENCE_SECONDS:
         return None
     live = situation.live(fit[0])
+    each = seconds * (situation.service.front.total("finished") or 0) / situation.service.front.seconds
+    wanted = min(max(math.ceil(SAMPLE_REQUESTS / max(each, 1)), REPLICAS_READ[0]), REPLICAS_READ[1])
     return StudyOrder(
         pool=situation.pool,
         identity=state.identity,
         goal=situation.goal,
         objectives=situation.objectives,
-        replicas=tuple(fit[:MAX_REPLICAS_READ]),
+        replicas=tuple(fit[:wanted]),
         seconds=seconds,
         knobs=knobs,
         budget_floor=live.budget_floor if live else 1,
@@ -103,12 +112,16 @@ def run_study(order: StudyOrder, observations: Sequence[Observation]) -> Study:
     busiest = loads[0][0]
     traits = observed_traits(busiest, (busiest.engine and busiest.engine.kv_tokens) or UNKNOWN_KV_TOKENS)
     # Step times are cheap to fit, and pooling them evens out the replicas.
-    runs = [Run(each, order.knobs, windowed=True) for each, _ in loads if each is busiest or each.steps]
+    runs = [
+        Run(each, order.knobs, windowed=True) for each, _ in loads[:REPLICAS_FITTED] if each is busiest or each.steps
+    ]
     profile = calibrate(runs, traits, with_alternatives=False)
     fits = all(profile.fit_error.get(each.phase, 0.0) <= MAX_FIT_ERROR for each in order.objectives)
+    # A replay starts on an empty engine, so it cannot show a backlog. Step times are not affected by one.
+    fits = fits or (profile.evidence == ("live",) and mean_wait(busiest) > BACKLOG_SECONDS)
     workload = chained([load for _, load in loads])
     sample = workload.share(1, SAMPLE_REQUESTS)
-    return _searched(order, profile, fits, sample, demand._replace(rate=workload.rate))
+    return _searched(order, profile, fits, sample, demand._replace(rate=workload.rate), len(workload))
 
 
 def _space(order: StudyOrder, profile: Profile, fits: bool, sample: Workload) -> Space:
@@ -133,7 +146,9 @@ def _space(order: StudyOrder, profile: Profile, fits: bool, sample: Workload) ->
     )
 
 
-def _searched(order: StudyOrder, profile: Profile, fits: bool, sample: Workload, demand: Demand) -> Study:
+def _searched(
+    order: StudyOrder, profile: Profile, fits: bool, sample: Workload, demand: Demand, requests: int
+) -> Study:
     space, per_request = _space(order, profile, fits, sample), work(profile, demand)
     exact = Ladder(profile, sample, order.objectives)
     aimed = Ladder(profile, sample, tightened(order.objectives, AIM))
@@ -149,7 +164,7 @@ def _searched(order: StudyOrder, profile: Profile, fits: bool, sample: Workload,
     if found:
         best = found[0].layout
     else:
-        best, _ = compromise(lambda layout: exact.at(layout, demand.rate), [space], [1], TRIALS)
+        best, _ = compromise(lambda layout: exact.at(layout, demand.rate * COMPROMISE_ROOM), [space], [1], TRIALS)
     current, chosen = option(order.knobs), option(best[0].knobs)
     if space.holds(order.knobs) and current.capacity > chosen.capacity:
         chosen = current
@@ -158,6 +173,7 @@ def _searched(order: StudyOrder, profile: Profile, fits: bool, sample: Workload,
         goal=order.goal,
         profile=profile,
         fits=fits,
+        requests=requests,
         load=round(demand.rate * per_request, 5),
         work_per_request=per_request,
         current=current,

@@ -69,7 +69,7 @@ def decide(spec: Spec, inputs: Inputs, state: State, now: float) -> Outcome:
     for name, situation in seen.items():
         before = state.pools.get(name, PoolState())
         pools[name] = pool = _tune(situation, before, inputs, journal)
-        actions += knobs.knob_actions(situation, pool, before.trial)
+        actions += knobs.knob_actions(situation, pool, before)
         if spec.mode != "Observe" and (order := order_study(situation, pool)):
             orders.append(order)
             pools[name] = pool.but(study_asked_at=now)
@@ -162,7 +162,8 @@ def _scale(spec: Spec, seen: dict[str, Situation], pools: dict[str, PoolState], 
     actions = []
     for name, wanted in (wishes | movable).items():
         situation, desired = seen[name], seen[name].view.desired
-        scaling = pools[name].scaling.but(wanted=wanted.replicas, uncapped=free[name].replicas)
+        advised = replicas.with_advised_knobs(situation, pools[name])
+        scaling = pools[name].scaling.but(wanted=wanted.replicas, uncapped=free[name].replicas, advised=advised)
         if rival := replicas.contested(situation, scaling):
             journal.trouble(name, rival)
         evidence = {"from": desired, "to": wanted.replicas, "need": round(wanted.need, 2)}
@@ -172,10 +173,12 @@ def _scale(spec: Spec, seen: dict[str, Situation], pools: dict[str, PoolState], 
             journal.record(name, "scale", f"{desired} to {wanted.replicas} replicas: {wanted.reason}", **evidence)
             actions.append(SetReplicas(name, wanted.replicas, desired))
             scaling = scaling.but(asked=wanted.replicas, replaced=desired, changed_at=journal.now, acted_at=journal.now)
+            scaling = scaling.but(raised_at=journal.now) if wanted.replicas > desired else scaling
             if wanted.replicas > desired and free[name].for_breach:
                 scaling = scaling.but(floor=wanted.replicas, floor_until=journal.now + replicas.BREACH_FLOOR_SECONDS)
         else:
             reason = f"{wanted.replicas} replicas instead of {desired}: {wanted.reason}"
+            reason += f"; with the recommended knobs, {advised} would do" if advised else ""
             journal.note(name, "replicas", str(wanted.replicas), "recommend", reason, **evidence)
         pools[name] = pools[name].but(scaling=scaling)
     # Scale-downs come first, so that the pools together never ask for more than the limit.

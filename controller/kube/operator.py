@@ -43,7 +43,8 @@ class Keeper:
         self.target, self.interval, self.published = target, interval, Published()
         self.loop, self.wake = Loop(target, State(), time.time, executor), asyncio.Event()
 
-    async def run(self) -> None:
+    async def run(self, delay: float) -> None:
+        await asyncio.sleep(delay)
         while True:
             began, pause = time.monotonic(), self.interval
             try:
@@ -148,13 +149,15 @@ class Operator:
         await asyncio.gather(*(task for _, task in ended), return_exceptions=True)
         if self.lease.held:
             await asyncio.gather(*(keeper.stop() for keeper, _ in ended))
+        new = sorted(wanted.keys() - self._keepers.keys())
         for uid, slo in wanted.items():
             if uid not in self._keepers:
                 target = KubeTarget(
                     self.api, self.session, slo, lambda: self.lease.identity if self.lease.held else None
                 )
                 keeper = Keeper(target, self.executor, self.interval, self.observe_only)
-                self._keepers[uid] = keeper, asyncio.create_task(keeper.run())
+                # Spread over the interval, so that the SLOs do not all tick at once.
+                self._keepers[uid] = keeper, asyncio.create_task(keeper.run(self.interval * new.index(uid) / len(new)))
             keeper = self._keepers[uid][0]
             keeper.target.siblings = [
                 each for each in self.slos if each["metadata"]["namespace"] == keeper.target.namespace

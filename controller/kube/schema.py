@@ -72,7 +72,7 @@ def _structural(node: Schema, definitions: Schema, cluster: bool) -> Schema:
         node = {**node, **next(each for each in node["anyOf"] if each.get("type") != "null")}
     kind = node.get("$ref", "").rpartition("/")[2]
     node = {**definitions.get(kind, {}), **node}
-    kind = kind or node.get("title", "")
+    kind = kind or (node["title"] if "properties" in node else "")
     keep = (
         "type",
         "description",

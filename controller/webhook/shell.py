@@ -46,7 +46,10 @@ def _end(script: str, at: int, outer: str) -> int:
         if letter == "\\" and (inner != "'" or outer == '"'):
             at += 1
         elif letter == outer and not depth:
-            break
+            # The string may close around a word and go on.
+            if not (word := re.match(rf"[^\s;&|){outer}]+{outer}", script[at + 1 :])):
+                break
+            at += word.end()
         elif inner:
             inner = "" if letter == inner else inner
         elif letter in "'\"`":

@@ -325,11 +325,6 @@ spec:
                       type: string
                       pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                       maxLength: 253
-                      x-kubernetes-validations:
-                      - rule: '!has(self.endpoints)'
-                        message: endpoints is refused in a cluster; use targetRef
-                      - rule: '!has(self.batchCap) || !has(self.batchCap.min) || !has(self.tokenBudget) || !has(self.tokenBudget.max) || self.batchCap.min <= self.tokenBudget.max'
-                        message: batchCap.min is above tokenBudget.max
                     freezeKnobs:
                       type: boolean
                   x-kubernetes-validations:

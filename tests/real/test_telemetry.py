@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import re
+import shutil
 import subprocess
 import time
 from types import SimpleNamespace
@@ -9,7 +11,9 @@ from types import SimpleNamespace
 import httpx
 import numpy as np
 import pytest
+from playwright.sync_api import sync_playwright
 
+from phasetune.dashboards.grafana import dashboards
 from phasetune.lab.replay import replay
 from phasetune.metrics import SECOND_EDGES
 from phasetune.requests import Request
@@ -22,6 +26,7 @@ MODEL = '<img src=x onerror="document.title=1">\'{}$x'
 # Steps of long prompts take four times the target, so that a busy machine cannot change the verdict.
 OBJECTIVES = {"ttft": {"p90": "20s"}, "itl": {"p99": "150ms"}}
 COST = "0.003,0.02,1.5e-4,8e-8,2e-9"
+QUIET_BROWSER = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 
 
 def report(*arguments):
@@ -129,3 +134,43 @@ def test_the_live_steps_calibrate_the_twin(run):
     profile = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
     assert profile["evidence"] == ["live"]
     assert profile["cost"]["perToken"] == pytest.approx(1.5e-4, rel=0.3)
+
+
+def filled(expression):
+    for variable, value in (
+        ("$__rate_interval", "2m"),
+        ("$__range", "1h"),
+        ("$namespace", ".*"),
+        ("$slo", ".*"),
+        ("$pod", ".*"),
+    ):
+        expression = expression.replace(variable, value)
+    return expression
+
+
+def test_every_panels_query_returns_series(run):
+    boards = dashboards().values()
+    queries = [target["expr"] for board in boards for panel in board["panels"] for target in panel["targets"]]
+    queries += [
+        annotation["expr"].replace("[1m]", "[1h]") for board in boards for annotation in board["annotations"]["list"]
+    ]
+    # One side of an `or` could name a metric that is gone while the other side answers.
+    names = {name for query in queries for name in re.findall(r"phasetune_\w+", query)}
+    assert len(queries) > 40
+    assert [name for name in names if not run.query(name)] == []
+    assert [query for query in queries if not any(value == value for _, value in run.query(filled(query)))] == []
+
+
+def test_the_status_page_shows_the_cause_in_a_browser_and_keeps_markup_as_text(run, tmp_path):
+    (tmp_path / "broken.html").write_text(run.broken_page)
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET_BROWSER).new_page()
+        requested = []
+        page.on("request", lambda request: requested.append(request.url))
+        page.goto(run.page)
+        assert page.inner_text(".models") == MODEL
+        assert (page.title(), page.locator("img").count(), requested) == ("phasetune", 0, [f"{run.page}/"])
+        assert "the old knobs would have given" in page.inner_text(".decisions")
+        page.goto((tmp_path / "broken.html").as_uri())
+        assert (page.inner_text(".verdict"), page.inner_text(".cause")) == ("broken", "prefill-stalls-decode")
+        assert page.inner_text(".phases .broken").startswith("ITL")

@@ -69,7 +69,8 @@ def _allocate(engine: Any, blocks: int) -> None:
 @njit(inline="always")
 def _release(engine: Any, request: Any, config: Config) -> None:
     # The token in flight under async scheduling is not hashed yet.
-    hashed = request.computed - (config.asynchronous and request.computed > request.prefilled)
+    delivered = request.produced == request.output and request.last <= engine.decide_at
+    hashed = request.computed - (config.asynchronous and request.computed > request.prefilled and not delivered)
     full = min(request.blocks, (hashed - request.shared) // config.block_size) if config.prefix_caching else 0
     request.kept, request.kept_at = full, engine.evicted + engine.evictable
     engine.evictable += full

@@ -1,0 +1,333 @@
+"""The real operator, with exactly the chart's RBAC, on emulated engines. Each fault must be named and do no harm."""
+
+import base64
+import contextlib
+import json
+import os
+import signal
+import ssl
+import subprocess
+import time
+from dataclasses import replace
+
+import httpx
+import pytest
+
+from phasetune.controller.kube import names, pods
+from phasetune.controller.status import timestamp
+from phasetune.exporters.client import OBSERVATION
+from tests.builders import Metrics, request, serving_metrics, slo_text
+from tests.cluster.engines import Engines
+from tests.cluster.kube import TOOLS, deployment, vllm_pod
+from tests.processes import PHASETUNE, wait_for
+
+TARGET = {"targetRef": {"kind": "Deployment", "name": "vllm"}}
+RESTRICTED = {
+    "allowPrivilegeEscalation": False,
+    "capabilities": {"drop": ["ALL"]},
+    "runAsNonRoot": True,
+    "seccompProfile": {"type": "RuntimeDefault"},
+}
+
+
+class Service:
+    def __init__(self, cluster, namespace, engines):
+        self.cluster, self.namespace, self.engines = cluster, namespace, engines
+
+    def start(self, replicas=2, ready=99):
+        self.cluster.apply(self.namespace, deployment(vllm_pod(), replicas=replicas))
+        wait_for(lambda: len(self.engines.pods()) == replicas, "the pods")
+        self.engines.sync(ready)
+        return self
+
+    def slo(self, mode="Apply", pool=None, **fields):
+        self.cluster.apply(self.namespace, json.loads(slo_text(mode=mode, pools=[TARGET | (pool or {})], **fields)))
+
+    def kubectl(self, *arguments):
+        return self.cluster.kubectl(*arguments, "-n", self.namespace)
+
+    def status(self):
+        return self.cluster.status(self.namespace)
+
+    def replicas(self):
+        return self.cluster.get(self.namespace, "deployment/vllm")["spec"]["replicas"]
+
+    def names(self, reason):
+        return self.cluster.wait_for_reason(self.namespace, reason)
+
+    def ticks(self):
+        for _ in range(2):
+            before = self.status().get("updatedAt")
+            wait_for(lambda before=before: self.status().get("updatedAt") != before, "a tick")
+
+    def into_trial(self):
+        self.start().slo()
+        wait_for(self.engines.knobs, "a trial", 120)
+        self.engines.sync()
+        return self
+
+    def trial_taken_back(self, why):
+        wait_for(lambda: not self.engines.knobs(), "the launch values")
+        assert why in self.names("Rollback")
+
+
+@pytest.fixture
+def service(cluster, namespace):
+    with contextlib.closing(Engines(cluster, namespace)) as engines:
+        yield Service(cluster, namespace, engines)
+
+
+class TestOneOperator:
+    @pytest.fixture(scope="class", autouse=True)
+    @classmethod
+    def operator(cls, cluster):
+        with cluster.operator() as process:
+            probe = vllm_pod() | {"apiVersion": "v1", "kind": "Pod"}
+            probe["metadata"]["name"] = "probe"
+            create = "create", "-f", "-", "--dry-run=server", "-o", "json"
+            wait_for(lambda: names.INJECTED in cluster.kubectl(*create, given=json.dumps(probe)), "the webhook")
+            yield process
+
+    def test_what_the_webhook_adds_passes_pod_security_restricted(self, cluster, service):
+        cluster.kubectl("label", "namespace", service.namespace, "pod-security.kubernetes.io/enforce=restricted")
+        cluster.apply(service.namespace, deployment(vllm_pod(securityContext=RESTRICTED)))
+        (pod,) = wait_for(service.engines.pods, "the pod")
+        assert pods.injected(pod) == ["metrics", "spans", "live"]
+        assert [each.get("restartPolicy") for each in pod["spec"]["initContainers"]] == [None, "Always"]
+
+    def test_observe_and_recommend_change_no_workload(self, cluster, service):
+        def versions():
+            return [
+                (each["metadata"]["annotations"], each["spec"]) for each in service.engines.pods()
+            ], service.replicas()
+
+        service.start().slo("Observe", {"replicas": {"min": 3}})
+        before = versions()
+        wait_for(lambda: service.status().get("verdict") == "broken", "the verdict")
+        assert not service.status()["recommended"]
+        service.slo("Recommend", {"replicas": {"min": 3}})
+        wait_for(
+            lambda: service.status()["pools"][0].get("recommended", {}).get("tokenBudget", 8192) < 8192, "advice", 120
+        )
+        assert "2 x 8192/1024" in service.kubectl("get", "inferenceslo")
+        assert "prefill-stalls-decode" in service.kubectl("get", "inferenceslo")
+        assert len(json.dumps(service.status())) < 32_000
+        assert versions() == before
+
+    def test_it_tunes_and_scales_and_the_workloads_own_helm_upgrade_still_works(self, cluster, service, tmp_path):
+        def release(verb, **spec):
+            (tmp_path / "templates/vllm.yaml").write_text(json.dumps(deployment(vllm_pod(), **spec)))
+            cluster.helm(verb, "app", tmp_path, "-n", service.namespace)
+
+        (tmp_path / "templates").mkdir()
+        (tmp_path / "Chart.yaml").write_text("{apiVersion: v2, name: app, version: 1.0.0}")
+        release("install")
+        wait_for(service.engines.pods, "the pod")
+        service.engines.sync()
+        objectives = {"itl": {"p99": "80ms"}}
+        service.slo(objectives=objectives, pool={"replicas": {"max": 1}})
+        wait_for(lambda: service.engines.sync() or "Promote" in cluster.reasons(service.namespace), "a promotion", 240)
+        (knobs,) = service.engines.knobs()
+        service.slo(objectives=objectives, pool={"replicas": {"min": 2}}, gpus={"max": 2})
+        wait_for(lambda: service.engines.knobs() == [knobs, knobs], "a new pod with its pool's knobs")
+        release("upgrade", minReadySeconds=1)
+        assert service.replicas() == 2
+        export = [PHASETUNE, "export", "chat", "-n", service.namespace, "--kubeconfig", cluster.kubeconfig]
+        assert f"--max-num-batched-tokens={knobs.token_budget}" in subprocess.check_output(export, text=True)
+        service.kubectl("delete", "inferenceslo", "chat")
+        assert (service.engines.knobs(), service.replicas()) == ([knobs, knobs], 2)
+
+    def test_replicas_that_a_chart_renders_are_left_to_it(self, cluster, service):
+        applied = "apply", "--server-side", "--field-manager=helm", "-n", service.namespace, "-f", "-"
+        cluster.kubectl(*applied, given=json.dumps(deployment(vllm_pod(), replicas=1)))
+        service.slo(pool={"replicas": {"min": 2}})
+        assert "helm owns spec.replicas" in service.names("ScaledByOther")
+        assert service.replicas() == 1
+
+    def test_an_hpa_keeps_the_count_and_gets_a_metric(self, service, operator):
+        service.start().kubectl("autoscale", "deployment/vllm", "--min=1", "--max=9")
+        service.slo(pool={"replicas": {"min": 3}, "manage": ["replicas"]})
+        assert "HorizontalPodAutoscaler vllm" in service.names("ScaledByOther")
+        service.ticks()
+        assert service.replicas() == 2
+        assert (
+            f'wanted_replicas{{namespace="{service.namespace}"'
+            in httpx.get(f"{operator.url}/metrics", trust_env=False).text
+        )
+
+    def test_it_yields_after_two_reverts_and_names_the_manager(self, service):
+        service.start().slo(pool={"replicas": {"min": 3, "max": 3}, "manage": ["replicas"]})
+        for _ in range(2):
+            wait_for(lambda: service.replicas() == 3, "a scale-up")
+            service.kubectl(
+                "patch", "deployment/vllm", "--field-manager=argocd-controller", "-p", '{"spec": {"replicas": 2}}'
+            )
+        assert "argocd-controller" in service.names("ReplicasContested")
+        service.ticks()
+        assert service.replicas() == 2
+
+    @pytest.mark.parametrize(
+        ("disturb", "why"),
+        [
+            (("annotate", "inferenceslo/chat", "phasetune.io/pause=all"), "paused"),
+            (("patch", "inferenceslo/chat", "--type=merge", "-p", '{"spec": {"mode": "Recommend"}}'), "Recommend"),
+            (("scale", "deployment/vllm", "--replicas=3"), "replica count"),
+            (("set", "image", "deployment/vllm", "vllm=vllm/vllm-openai:next"), "rollout"),
+        ],
+        ids=["pause", "leaving Apply", "manual scale", "rollout"],
+    )
+    def test_in_mid_trial(self, service, disturb, why):
+        service.into_trial().kubectl(*disturb)
+        service.trial_taken_back(why)
+        assert service.replicas() >= (3 if why == "replica count" else 2)
+
+    def test_deleting_the_slo_takes_its_trial_back(self, service):
+        service.into_trial().kubectl("delete", "inferenceslo/chat")
+        wait_for(lambda: not service.engines.knobs(), "the launch values")
+
+    def test_a_trial_that_makes_latency_worse_is_rolled_back(self, service):
+        engine = service.into_trial().engines.by_name[service.status()["pools"][0]["trial"]["replica"]]
+        engine.fleet.front.slow_down(engine.fleet.front.pods[0], 8)
+        service.names("Rollback")
+        wait_for(lambda: not service.engines.knobs(), "the launch values")
+
+    @pytest.mark.parametrize("fault", ["unreachable", "stale", "garbage", "hung"])
+    def test_a_blind_spot_ends_the_trial_and_holds_the_count(self, service, fault):
+        def hung(observation):
+            stuck = [
+                replace(i, gauges={"running": 9.0}, counters=dict.fromkeys(i.counters, 0.0))
+                for i in observation.intervals
+            ]
+            return OBSERVATION.dump_json(replace(observation, intervals=stuck))
+
+        engine = next(iter(service.into_trial().engines.by_name.values()))
+        engine.close() if fault == "unreachable" else None
+        engine.tamper = {
+            "stale": lambda observation: OBSERVATION.dump_json(replace(observation, problem="not scraped for 99 s")),
+            "garbage": lambda observation: b'{"sketches": 7',
+            "hung": hung,
+        }.get(fault)
+        assert engine.name in service.names("EngineHung" if fault == "hung" else "MissingData")
+        service.trial_taken_back(engine.name)
+        assert service.replicas() >= 2
+
+    def test_a_pod_that_never_gets_ready_is_named_and_freezes_nothing(self, service):
+        stuck = service.start(3, ready=2).engines.pods()
+        name = next(pod["metadata"]["name"] for pod in stuck if not pods.ready(pod))
+        since = {"type": "Ready", "status": "False", "lastTransitionTime": timestamp(time.time() - 3600)}
+        service.engines.set_status(name, conditions=[since])
+        service.slo()
+        assert name in service.names("PodNotReady")
+        wait_for(service.engines.knobs, "a trial all the same", 120)
+
+    def test_a_deleted_target_and_corrupt_state_are_named(self, service):
+        service.start().slo("Recommend")
+        service.ticks()
+        service.kubectl(
+            "patch", "inferenceslo/chat", "--subresource=status", "--type=merge", "-p", '{"status": {"state": "{oops"}}'
+        )
+        assert "starting afresh" in service.names("StateReset")
+        assert service.replicas() == 2
+        service.kubectl("delete", "deployment/vllm")
+        assert "not found" in service.names("TargetNotFound")
+
+    def test_an_slo_sees_nothing_in_another_namespace(self, cluster, service):
+        service.start()
+        cluster.apply("default", json.loads(slo_text(mode="Apply", pools=[TARGET | {"replicas": {"min": 5}}])))
+        try:
+            cluster.wait_for_reason("default", "TargetNotFound")
+            assert (cluster.status("default")["phases"], service.replicas()) == ({}, 2)
+        finally:
+            cluster.kubectl("delete", "inferenceslo/chat", "-n", "default")
+
+    def test_pods_without_a_sidecar_are_scraped_and_a_short_drain_gets_its_patch(self, cluster, service):
+        engine = Metrics()
+        with serving_metrics(lambda: engine.serve([request(output=400)] * 10).text()) as url:
+            template = vllm_pod(None, command=["vllm", "serve", "m", "--port", url.rpartition(":")[2]], lifecycle={})
+            cluster.apply(service.namespace, deployment(template))
+            name = wait_for(service.engines.pods, "the pod")[0]["metadata"]["name"]
+            ready = [{"type": "Ready", "status": "True"}]
+            service.engines.set_status(name, podIP="127.0.0.1", podIPs=[{"ip": "127.0.0.1"}], conditions=ready)
+            service.slo("Recommend")
+            patch = service.names("DrainTooShort").partition("with ")[2]
+            assert service.status()["evidence"] == ["metrics"]
+        service.kubectl("patch", "deployment/vllm", "-p", patch)
+        container = cluster.get(service.namespace, "deployment/vllm")["spec"]["template"]["spec"]["containers"][0]
+        assert container["lifecycle"]["preStop"]["sleep"]["seconds"] >= 8
+
+    def test_a_sidecar_that_cannot_start_is_left_out_of_the_next_pod(self, cluster, service):
+        first = service.start(1, ready=0).engines.pods()[0]["metadata"]["name"]
+        waiting = {"name": names.INSTALLER, "image": "x", "imageID": "", "ready": False, "restartCount": 0}
+        service.engines.set_status(
+            first, initContainerStatuses=[waiting | {"state": {"waiting": {"reason": "ImagePullBackOff"}}}]
+        )
+        service.slo("Recommend")
+        assert "ImagePullBackOff" in service.names("InjectionReduced")
+        (pod,) = service.engines.pods()
+        assert "initContainers" not in pod["spec"]
+
+    def test_the_api_shows_each_caller_only_what_they_may_list(self, cluster, service, operator):
+        service.slo("Observe")
+        service.kubectl("create", "role", "reader", "--verb=list", "--resource=inferenceslos")
+        service.kubectl(
+            "create", "rolebinding", "reader", "--role=reader", f"--serviceaccount={service.namespace}:default"
+        )
+        authority = base64.b64decode(cluster.get("system", "secret/phasetune-tls")["data"]["ca.crt"]).decode()
+        trust = ssl.create_default_context(cadata=authority)
+        trust.check_hostname = False
+        with httpx.Client(base_url=operator.tls, verify=trust, trust_env=False, timeout=30) as client:
+
+            def seen(token):
+                return client.get("/api/v1/slos", headers={"Authorization": f"Bearer {token}"})
+
+            assert (client.get("/").status_code, seen("nonsense").status_code) == (401, 401)
+            reader = cluster.token(service.namespace, "default")
+            assert wait_for(lambda: seen(reader).json()["items"], "the SLO")[0]["name"] == "chat"
+            assert seen(cluster.token("default", "default")).json()["items"] == []
+            assert f"{service.namespace}/chat" in client.get("/", auth=("anyone", reader)).text
+
+
+def leads(operator):
+    return "phasetune_controller_leader 1.0" in httpx.get(f"{operator.url}/metrics", trust_env=False, timeout=30).text
+
+
+def test_one_of_two_operators_leads_and_the_other_resumes_its_trial(cluster, service):
+    with cluster.operator() as first:
+        wait_for(lambda: leads(first), "a leader")
+        with cluster.operator(webhook=False) as second:
+            trial = service.into_trial().status()["pools"][0]["trial"]
+            assert not leads(second)
+            first.kill()
+            assert "took over" in service.names("LeaderChanged")
+            assert service.status()["pools"][0]["trial"] == trial
+            assert len(service.engines.knobs()) == 1
+            # The webhook went down with the first operator.
+            service.kubectl("scale", "deployment/vllm", "--replicas=3")
+            assert "webhook was away" in service.names("NotInjected")
+            assert service.replicas() >= 3
+
+
+def test_the_api_server_away_for_a_minute(cluster, service):
+    server = int((TOOLS / "control-plane/kube-apiserver.pid").read_text())
+    with cluster.operator() as operator:
+        service.start().slo(pool={"manage": ["replicas"]})
+        service.ticks()
+        os.kill(server, signal.SIGSTOP)
+        try:
+            time.sleep(60)
+            assert not leads(operator)
+        finally:
+            os.kill(server, signal.SIGCONT)
+        assert "API server was away" in service.names("ControllerWasAway")
+        assert service.replicas() >= 2
+
+
+def test_upgrading_and_uninstalling_leave_the_engines_and_the_slos(cluster, service):
+    with cluster.operator():
+        service.into_trial()
+        cluster.helm("upgrade", "phasetune", cluster.chart, "-n", "system", "--reuse-values", "--set=replicas=3")
+        service.ticks()
+    service.trial_taken_back("stopping")
+    cluster.helm("uninstall", "phasetune", "-n", "system")
+    assert [pods.ready(pod) for pod in service.engines.pods()] == [True] * service.replicas()
+    assert "chat" in service.kubectl("get", "inferenceslo")
