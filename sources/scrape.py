@@ -53,7 +53,8 @@ def parse_scrape(text: str, model: str | None = None) -> Scrape:
     # A last line without its newline may have lost digits.
     lines = text[: text.rfind("\n") + 1].split("\n")
     announced = [line.split()[2] for line in lines if line.startswith("# TYPE ") and line[7:].strip()]
-    return read_samples(_samples(lines), model, announced)
+    # The last family may have lost its samples, so it does not count as announced and empty.
+    return read_samples(_samples(lines), model, announced[:-1])
 
 
 def _samples(lines: list[str]) -> Iterator[Sample]:

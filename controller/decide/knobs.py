@@ -9,7 +9,7 @@ from phasetune.controller.decide.state import Failure, Option, PoolState, Study,
 from phasetune.controller.decide.trial import SETTLE_SECONDS, Ruling, rule
 from phasetune.knobs import Knobs
 from phasetune.observation import Observation
-from phasetune.tuner.capacity import binding
+from phasetune.tuner.capacity import STABLE_QUEUE, binding
 from phasetune.units import format_duration
 
 WORTHWHILE_GAIN = 1.1
@@ -90,7 +90,9 @@ def unattainable(situation: Situation, study: Study, most_replicas: int) -> str 
     best, ready = study.best, max(1, len(situation.ready))
     if best.capacity and (best.worst <= 1 or study.load * ready / best.capacity <= most_replicas):
         return None
-    limit = f"with {most_replicas} replica(s)" if best.capacity else "with any number of replicas"
+    limit = (
+        f"with {most_replicas} replica(s)" if best.capacity or study.current.capacity else "with any number of replicas"
+    )
     name = binding(best.ratios)
     nearest = _predicted(situation, best, name)
     return f"{name} cannot be met {limit}; the best to be had now is {nearest}, with {best.knobs}"
@@ -107,10 +109,13 @@ def _why_change(situation: Situation, study: Study) -> str | None:
         )
     name = binding(current.ratios)
     relief = f"the twin expects {_predicted(situation, best, name)} instead of {_predicted(situation, current, name)}"
-    if not best.capacity:
-        # Towards an SLO that cannot be met, only a large step that breaks nothing new is worth taking.
-        missed, missed_now = ({each for each, ratio in o.ratios.items() if ratio > 1} for o in (best, current))
-        return relief if missed < missed_now or (missed == missed_now and best.worst <= current.worst / 2) else None
+    # Knobs that carry more on a larger fleet can still do harm on this one, most of all by hiding load in the queue.
+    missed, missed_now = ({each for each, ratio in o.ratios.items() if ratio > 1} for o in (best, current))
+    if missed - missed_now or best.ratios[STABLE_QUEUE] > max(1, current.ratios[STABLE_QUEUE]):
+        return None
+    if not best.capacity or (best.worst > 1 and not situation.scales):
+        # Towards an SLO that cannot be met, only a large step is worth taking.
+        return relief if missed < missed_now or best.worst <= current.worst / 2 else None
     if _gain(study) < WORTHWHILE_GAIN:
         return None
     if current.worst > 1 and best.worst < current.worst and situation.verdict.status != "met":

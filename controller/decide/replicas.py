@@ -167,8 +167,12 @@ def _cure(situation: Situation, state: PoolState) -> Wish | None:
         return None
     queued = sum(min(waits[-3:]) for each in situation.seen.values() if (waits := each.gauge("waiting")))
     refusing = bool(situation.service.front.total("refused"))
-    crowded = queued >= len(situation.seen) or refusing or bool(situation.hung)
-    only_missed = missed_share(situation.service) and not any(
+    # Under a small budget a few requests always wait, so a queue counts only if it is what breaks the SLO.
+    late = any(check.status == "broken" and check.objective.phase != "itl" for check in situation.verdict.checks)
+    crowded = (
+        (queued >= len(situation.seen) and (late or bool(situation.verdict.faults))) or refusing or bool(situation.hung)
+    )
+    only_missed = bool(missed_share(situation.service)) and not any(
         check.estimate and check.estimate.value > check.objective.target for check in situation.verdict.checks
     )
     if not crowded and (state.trial or only_missed or not study or not study.current.capacity):

@@ -55,6 +55,7 @@ class StudyOrder:
     budget_floor: int
     ceiling: Knobs | None
     """The launch values, where knobs can move live."""
+    scales: bool
     time: float
 
 
@@ -92,6 +93,7 @@ def order_study(situation: Situation, state: PoolState) -> StudyOrder | None:
         knobs=knobs,
         budget_floor=live.budget_floor if live else 1,
         ceiling=live.ceiling if live else None,
+        scales=situation.scales,
         time=now,
     )
 
@@ -161,12 +163,12 @@ def _searched(
         ratios = {name: round(ratio, 3) for name, ratio in exact.at(one_pool(knobs), demand.rate).items()}
         return Option(knobs=knobs, capacity=round(aimed.capacity(one_pool(knobs)) * per_request, 5), ratios=ratios)
 
-    if found:
-        best = found[0].layout
-    else:
+    best = found[0].layout if found else None
+    if best is None or (not order.scales and max(exact.at(best, demand.rate).values()) > 1):
+        # No replica will come to help, so what counts is the best for this load.
         best, _ = compromise(lambda layout: exact.at(layout, demand.rate * COMPROMISE_ROOM), [space], [1], TRIALS)
     current, chosen = option(order.knobs), option(best[0].knobs)
-    if space.holds(order.knobs) and current.capacity > chosen.capacity:
+    if space.holds(order.knobs) and current.capacity > chosen.capacity and current.worst <= max(1, chosen.worst):
         chosen = current
     return Study(
         time=order.time,

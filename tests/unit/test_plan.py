@@ -39,7 +39,9 @@ def test_the_plan_holds_is_the_cheapest_and_repeats(cli, write, inputs, tmp_path
 
 
 def test_a_tight_itl_objective_makes_the_split_win(cli, write, inputs):
-    plan = cli.json("plan", write("slo", slo_text({"ttft": {"p95": "600ms"}, "itl": {"p99": "17ms"}})), *inputs)
+    # Here even the smallest budget stretches a step past the target.
+    write("p", PROFILE.but(cost=PROFILE.cost.but(per_token=1.3e-4)).to_json())
+    plan = cli.json("plan", write("slo", slo_text({"ttft": {"p95": "1.5s"}, "itl": {"p99": "18ms"}})), *inputs)
     assert (plan["winner"], plan["feasible"]) == ("prefill/decode", True)
     assert [pool["role"] for pool in plan["pools"]] == ["prefill", "decode"]
 
