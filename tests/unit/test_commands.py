@@ -142,3 +142,19 @@ def test_the_manuals_examples_commands_and_links(cli, page):
         assert f"\n{target}:" in (ROOT / "Makefile").read_text()
     for link in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / link).exists(), link
+
+
+def test_the_readmes_commands_run(cli, tmp_path, monkeypatch):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    monkeypatch.chdir(tmp_path)
+    commands, engine = (
+        re.findall(r"^phasetune (\w+ (?:-|\S*/).*)", (ROOT / "README.md").read_text(), re.MULTILINE),
+        Metrics(),
+    )
+    with serving_metrics(lambda: engine.serve([request()] * 30).text()) as url:
+        printed = [
+            cli(*each.replace("http://127.0.0.1:8000", url).replace("30s", "3s").split()).stdout for each in commands
+        ]
+    assert len(printed) == 4
+    assert "--max-num-batched-tokens" in printed[2]
+    assert "SLO: met" in printed[3]
