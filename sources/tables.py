@@ -101,14 +101,12 @@ def _cell(row: Row, field: str, convert: Callable[[Any], T], source: str) -> T:
 
 def _arrivals(table: list[Row], unit: float, source: str) -> list[float]:
     """A request log's timings start at `queued_ts`, so that is its arrival, moved onto the wall clock."""
-    queued = {row[0]: _cell(row, "queued", cells.number, source) for row in table if "queued" in row[1]}
+    queued = {at: _cell(row, "queued", cells.number, source) for at, row in enumerate(table) if "queued" in row[1]}
     if len(queued) == len(table) and not all("arrival" in values for _, values in table):
         return list(queued.values())
     stated = _times(table, unit, source)
-    offset = max(
-        (time - queued[line] for (line, _), time in zip(table, stated, strict=True) if line in queued), default=0
-    )
-    return [queued[line] + offset if line in queued else time for (line, _), time in zip(table, stated, strict=True)]
+    offset = max((stated[at] - time for at, time in queued.items()), default=0)
+    return [queued[at] + offset if at in queued else time for at, time in enumerate(stated)]
 
 
 def _times(table: list[Row], unit: float, source: str) -> list[float]:

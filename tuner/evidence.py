@@ -88,8 +88,9 @@ def weigh(run: Run) -> Evidence:
         paces = [request.tpot for request in requests if request.tpot]
         guess = float(np.percentile(paces, 10)) if paces else min(r.ttft for r in requests if r.ttft is not None) / 2
         return Evidence("spans", run, workload, requests, _request_residuals(run, workload, requests), max(guess, 1e-4))
-    gaps = observation.histograms.get("itl")
-    if workload is not None and len(workload) >= MIN_REQUESTS and gaps and gaps.count:
+    # A prefill engine has no gaps, and its quickest answers stand in.
+    gaps = next((h for name in ("itl", "ttft") if (h := observation.histograms.get(name)) and h.count), None)
+    if workload is not None and len(workload) >= MIN_REQUESTS and gaps:
         guess = max(gaps.quantile(0.25).value, 1e-4)
         return Evidence("metrics", run, workload, requests, _scrape_residuals(run, workload), guess)
     untimed = observation.intervals and not observation.seconds
@@ -164,7 +165,7 @@ def _scrape_residuals(run: Run, workload: Workload) -> Callable[[Profile], Float
                 noise = 0 if phase in ("itl", "tpot") else WAIT_NOISE_SECONDS
                 mean = max(1e-9, float(np.mean([outcome.mean(phase) for outcome in outcomes])))
                 parts.append([weight * np.log((mean + noise) / max(1e-9, histograms[phase].mean + noise))])
-        for phase in ("itl", "tpot"):
+        for phase in ("itl", "tpot") if "itl" in histograms else ("ttft",):
             if phase in histograms:
                 parts.append(list(_bucket_distance(histograms[phase], phase, outcomes)))
         return np.concatenate(parts)

@@ -54,11 +54,12 @@ def load(path):
         HEADER + "".join(f"{1_700_000_000_000 + round(t * 1000)},{p},{o}\n" for t, p, o in EXPECTED),
         MOONCAKE,
         json.dumps([json.loads(line) for line in MOONCAKE.splitlines()], indent=2),
+        json.dumps([{"queued_ts": t, "input_toks": p, "output_toks": o} for t, p, o in EXPECTED]),
         SPANS,
         SPANS + SPANS,
         json.dumps(json.loads(SPANS), indent=1),
     ],
-    ids=range(26),
+    ids=range(27),
 )
 def test_the_same_requests_however_they_are_saved(write, content):
     assert load(write("trace", content)) == EXPECTED

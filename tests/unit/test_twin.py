@@ -237,3 +237,9 @@ def test_an_engines_share_keeps_the_rate_and_the_lengths():
         assert (share.rate, share.prompt.mean()) == pytest.approx((10, load.prompt.mean()), rel=0.1)
         assert size / 2 < len(share) <= size
         assert share.shared_prefix == 7
+
+
+def test_a_prefill_engine_calibrates_from_its_scrapes(cli, data, tmp_path):
+    scrapes = data / "recordings/prefill-decode/prefill-scrapes"
+    profile = cli.json("calibrate", scrapes, "--token-budget", 8192, "--batch-cap", 1024, "-o", tmp_path / "p")
+    assert profile["cost"]["perToken"] == pytest.approx(6e-5, rel=0.25)
