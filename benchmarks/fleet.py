@@ -76,10 +76,12 @@ def watch(cluster: Cluster) -> None:
                 last[slo] = float(at)
         studied = text.count("phasetune_objective_predicted_seconds{") // 3
         print(
-            f"{len(last)} SLOs ticked, {studied} studied; tick median {sorted(ticks)[len(ticks) // 2]:.2f} s, worst {max(ticks):.2f} s"
+            f"{len(last)} SLOs ticked, {studied} studied; "
+            f"tick median {sorted(ticks)[len(ticks) // 2]:.2f} s, worst {max(ticks):.2f} s"
         )
         print(
-            f"longest time between two ticks of an SLO {max(gaps):.1f} s; {peak:.0f} MB; {(usage(operator)[0] - cpu) / SECONDS:.0%} of a core"
+            f"longest time between two ticks of an SLO {max(gaps):.1f} s; "
+            f"{peak:.0f} MB; {(usage(operator)[0] - cpu) / SECONDS:.0%} of a core"
         )
 
 

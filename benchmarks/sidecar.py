@@ -57,7 +57,8 @@ def measure_sidecar(folder: Path) -> None:
             client.get("/metrics")
             time.sleep(max(0.0, began + second + 1 - time.monotonic()))
         print(
-            f"50 requests/s, scraping and scraped once a second: {(usage(process)[0] - cpu) / 60:.1%} of a core, {usage(process)[1]:.0f} MB"
+            "50 requests/s, scraping and scraped once a second: "
+            f"{(usage(process)[0] - cpu) / 60:.1%} of a core, {usage(process)[1]:.0f} MB"
         )
         began = time.monotonic()
         for number in range(2000):
@@ -65,10 +66,11 @@ def measure_sidecar(folder: Path) -> None:
             time.sleep(max(0.0, began + (number + 1) / 10 - time.monotonic()))
             if (number + 1) % 400 == 0:
                 print(
-                    f"{(number + 1) * 500:>9,} spans at {(number + 1) * 500 / (time.monotonic() - began):,.0f}/s: {usage(process)[1]:.0f} MB"
+                    f"{(number + 1) * 500:>9,} spans at {(number + 1) * 500 / (time.monotonic() - began):,.0f}/s: "
+                    f"{usage(process)[1]:.0f} MB"
                 )
         print(counts())
-        flood, began = [batch(500, number) * 10 for number in range(40)], time.monotonic()
+        flood, began = [batch(5000, number) for number in range(40)], time.monotonic()
         for body in flood:
             client.post("/v1/traces", content=body)
         print(f"200,000 more in {time.monotonic() - began:.1f} s: {counts()}, {usage(process)[1]:.0f} MB")
@@ -83,7 +85,8 @@ def measure_report(folder: Path) -> None:
         child = subprocess.Popen([PHASETUNE, "report", folder / "spans.jsonl", "--json"], stdout=subprocess.DEVNULL)
         _, status, used = os.wait4(child.pid, 0)
         print(
-            f"report on {thousands},000 spans: exit {status}, {time.monotonic() - began:.1f} s, {used.ru_maxrss / 1e3:.0f} MB"
+            f"report on {thousands},000 spans: exit {status}, "
+            f"{time.monotonic() - began:.1f} s, {used.ru_maxrss / 1e3:.0f} MB"
         )
 
 

@@ -48,7 +48,8 @@ def speed() -> None:
             peak, _ = tracemalloc.get_traced_memory()[1], tracemalloc.stop()
             seconds = median(times[1:])
             print(
-                f"{knobs}, {len(load):,} requests: {seconds * 1e3:.0f} ms, {len(load) / seconds:,.0f}/s, {peak / 1e6:.1f} MB"
+                f"{knobs}, {len(load):,} requests: {seconds * 1e3:.0f} ms, "
+                f"{len(load) / seconds:,.0f}/s, {peak / 1e6:.1f} MB"
             )
     with tempfile.TemporaryDirectory() as folder:
         (profile := Path(folder) / "profile").write_text(PROFILE.to_json())
@@ -110,7 +111,8 @@ def rooflines() -> None:
     for key, rows in errors.items():
         pairs = np.array(rows, float)
         cells = [
-            f"{np.median(pairs[:, part, 1]):.0f} / {np.median(pairs[:, part, 0]):.0f} ms | {np.median(pairs[:, part, 1] / pairs[:, part, 0]) - 1:+.0%}"
+            f"{np.median(pairs[:, part, 1]):.0f} / {np.median(pairs[:, part, 0]):.0f} ms | "
+            f"{np.median(pairs[:, part, 1] / pairs[:, part, 0]) - 1:+.0%}"
             for part in range(2)
         ]
         print(f"| {key[0]} | {key[2]} x {key[1]} | {' | '.join(cells)} |")

@@ -80,8 +80,9 @@ class Sketch:
 
     def to_histogram(self, edges: tuple[float, ...]) -> "Histogram":
         counts = [0.0] * (len(edges) + 1)
+        limits = [math.log(edge / (1 - ACCURACY), GAMMA) for edge in edges]  # The key whose value is the edge.
         for key, weight in self.bins.items():
-            counts[bisect_left(edges, _MAPPING.value(key))] += weight
+            counts[bisect_left(limits, key)] += weight
         return Histogram(edges, tuple(counts), self.total)
 
 

@@ -106,6 +106,7 @@ VIEWS = (
                 "reqps",
             ),
             Panel("GPUs", _GPUS, "none", "steps"),
+            Panel("First cause over time", _DIAGNOSIS.queries, "none", "stacked", 24, "For a breach that is over."),
         ],
     ),
     View(

@@ -39,7 +39,7 @@ def _histograms(metric: metrics.Metric, values: Mapping[Labels, Histogram]) -> F
     return made
 
 
-def distribution_families(recorder: Recorder, window: Observation) -> Iterator[Family]:
+def distribution_families(recorder: Recorder) -> Iterator[Family]:
     sketches, histograms = recorder.totals.sketches, recorder.totals.histograms
 
     def fine(names: Mapping[Labels, str], edges: tuple[float, ...]) -> dict[Labels, Histogram]:
@@ -52,6 +52,9 @@ def distribution_families(recorder: Recorder, window: Observation) -> Iterator[F
     yield _histograms(metrics.LENGTH, fine(lengths, metrics.TOKEN_EDGES))
     yield _histograms(metrics.STEP_SIZE, fine({(): "step_tokens"}, metrics.TOKEN_EDGES))
     yield _histograms(metrics.ENGINE_PHASE, {(phase,): histograms[phase] for phase in PHASES if phase in histograms})
+
+
+def window_families(window: Observation) -> Iterator[Family]:
     percentiles = {
         (phase, format_percentile(q), bound): value
         for phase, distribution in window.phases().items()

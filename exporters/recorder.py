@@ -1,6 +1,7 @@
 """One engine's recent past, in slices of time that merge into any window. It is told the time, and does no I/O."""
 
 import math
+import pickle
 from collections import Counter, deque
 from collections.abc import Iterable
 from dataclasses import replace
@@ -18,7 +19,8 @@ STALE_SECONDS = 30.0
 MAX_REQUESTS = 5000
 STEPS_PER_SLICE = 40
 """Of each kind, with and without prefill."""
-REMEMBERED_SPANS = 20_000
+REMEMBERED_SPANS = 5000
+"""A duplicate is recognised for at least this many later spans."""
 
 
 class Recorder:
@@ -33,7 +35,7 @@ class Recorder:
         self.gauges: dict[str, float] = {}
         self.engine: EngineInfo | None = None
         self.live: LiveStatus | None = None
-        self._slices: dict[int, Observation] = {}
+        self._slices: dict[int, Observation | bytes] = {}
         self._requests: deque[Request] = deque(maxlen=MAX_REQUESTS)
         self._span_keys: tuple[set[int], set[int]] = (set(), set())
         self._scraped_at = -math.inf
@@ -41,11 +43,17 @@ class Recorder:
 
     def _slice(self, time: float) -> Observation:
         index = math.floor(time / SLICE_SECONDS)
-        if index not in self._slices:
-            self._slices[index] = Observation()
-            oldest = max(self._slices) - self.retention / SLICE_SECONDS - 1
-            self._slices = {at: each for at, each in self._slices.items() if at >= oldest or at == index}
-        return self._slices[index]
+        piece = self._slices.get(index)
+        if not isinstance(piece, Observation):
+            piece = _unpacked(piece) if piece else Observation()
+            newest = max([index, *self._slices])
+            # Packed, a slice takes a tenth of the memory, and only late spans ever open one again.
+            self._slices = {
+                at: pickle.dumps(each) if at < newest - 1 and isinstance(each, Observation) else each
+                for at, each in self._slices.items()
+                if at >= newest - self.retention / SLICE_SECONDS - 1
+            } | {index: piece}
+        return piece
 
     def add_scrape(self, scrape: Scrape, now: float) -> None:
         change = self.differ.advance(scrape, now)
@@ -79,6 +87,7 @@ class Recorder:
                 piece.steps.append(step)
 
     def add_spans(self, spans: Iterable[Span], now: float) -> None:
+        timely = []
         for key, request in spans:
             newer, older = self._span_keys
             if key in newer or key in older:
@@ -95,6 +104,9 @@ class Recorder:
                 self.spans["late"] += 1
                 continue
             self.spans["accepted"] += 1
+            timely.append(request)
+        # In order, so that each packed slice is opened once.
+        for request in sorted(timely, key=lambda request: request.finish):
             self._slice(min(request.finish, now)).measure(request)
             self._requests.append(request)
 
@@ -114,13 +126,17 @@ class Recorder:
         observation = Observation(name=self.name, problem=self.problem(now), engine=self.engine, live=self.live)
         for index in sorted(self._slices):
             if index >= first:
-                piece = self._slices[index]
+                piece = _unpacked(self._slices[index])
                 if not detail:
                     piece = replace(piece, steps=[], sketches={n: s for n, s in piece.sketches.items() if n in PHASES})
                 observation.merge(piece)
         if detail:
             observation.requests = [request for request in self._requests if request.finish >= first * SLICE_SECONDS]
         return observation
+
+
+def _unpacked(piece: Observation | bytes) -> Observation:
+    return piece if isinstance(piece, Observation) else pickle.loads(piece)
 
 
 def _joined(intervals: list[Interval]) -> Interval:

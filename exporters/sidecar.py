@@ -10,13 +10,18 @@ from prometheus_client.core import Metric as Family
 
 from phasetune.errors import InputError
 from phasetune.exporters.client import OBSERVATION, OBSERVATION_PATH
-from phasetune.exporters.families import EXPOSITION_TYPE, distribution_families, exposition, state_families
+from phasetune.exporters.families import (
+    EXPOSITION_TYPE,
+    distribution_families,
+    exposition,
+    state_families,
+    window_families,
+)
 from phasetune.exporters.intake import JSON, MAX_BATCH_BYTES, PROTOBUF, Intake, inflated
 from phasetune.exporters.watcher import Watcher
 from phasetune.exporters.web import bounded_body, plain_app
-from phasetune.observation import Observation
 
-WINDOW_CACHE_SECONDS = 4.0
+WINDOW_CACHE_SECONDS = 5.0
 
 
 class Sidecar:
@@ -26,15 +31,15 @@ class Sidecar:
         self.watcher, self.window, self.remote_spans = watcher, window, remote_spans
         self.failures: Counter[str] = Counter()
         self.intake = Intake(watcher, self.failures, forward_url)
-        self._merged = (-math.inf, Observation())
+        self._merged: tuple[float, list[Family]] = (-math.inf, [])
 
     def families(self) -> list[Family]:
         recorder, now = self.watcher.recorder, time.time()
         with self.watcher.lock:
             # Merging the window is most of a scrape's cost.
             if abs(now - self._merged[0]) > WINDOW_CACHE_SECONDS:
-                self._merged = now, recorder.observe(self.window, now, detail=False)
-            return [*distribution_families(recorder, self._merged[1]), *state_families(recorder, now, self.failures)]
+                self._merged = now, list(window_families(recorder.observe(self.window, now, detail=False)))
+            return [*distribution_families(recorder), *self._merged[1], *state_families(recorder, now, self.failures)]
 
     def app(self) -> FastAPI:
         app = plain_app()

@@ -126,7 +126,8 @@ def test_real_vllm_is_retuned_survives_its_sidecar_and_drains(cluster):
         for t in ((0, 40), (150, 210))
     )
     print(
-        f"\n{decisions(cluster, 'real')}\nbefore: {before}\nafter: {after}\n{cluster.kubectl('get', 'islo', '-n', 'real')}"
+        f"\n{decisions(cluster, 'real')}\nbefore: {before}\nafter: {after}\n"
+        f"{cluster.kubectl('get', 'islo', '-n', 'real')}"
     )
     assert (before.status, after.status) == ("broken", "met")
     answer = httpx.get(

@@ -27,7 +27,8 @@ def type_errors(boards):
     for number, board in enumerate(boards):
         # Through a variable, since a data source may add fields of its own to the schema's.
         lines.append(
-            f"const json{number} = literal({json.dumps(board)}); export const b{number}: Json<Dashboard> = json{number};"
+            f"const json{number} = literal({json.dumps(board)}); "
+            f"export const b{number}: Json<Dashboard> = json{number};"
         )
         for panel in board["panels"]:
             name = f"{number}_{panel['id']}"

@@ -94,7 +94,8 @@ def test_an_alert_names_the_phase_at_fault_and_its_runbook(tmp_path):
     alert = {
         "exp_labels": {"namespace": "ml", "slo": "chat", "phase": "ttft", "percentile": "p95", "severity": "critical"},
         "exp_annotations": {
-            "summary": "chat: 50% of ttft samples miss the p95 target. The largest part of TTFT is queue. Diagnosis: batch-cap.",
+            "summary": "chat: 50% of ttft samples miss the p95 target. "
+            "The largest part of TTFT is queue. Diagnosis: batch-cap.",
             "runbook_url": "docs/runbooks.md#phasetunefastburn",
         },
     }

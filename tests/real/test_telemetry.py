@@ -39,7 +39,7 @@ def burst(seconds, seed):
     rng = np.random.default_rng(seed)
     arrivals = np.sort(rng.uniform(0, seconds, int(2.5 * seconds))).tolist()
     return [
-        Request(at, 4000 if index % 5 == 0 else 200, int(rng.integers(20, 80))) for index, at in enumerate(arrivals)
+        Request(at, 3200 if index % 3 == 0 else 200, int(rng.integers(20, 80))) for index, at in enumerate(arrivals)
     ]
 
 

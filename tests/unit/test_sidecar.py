@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from phasetune.errors import InputError
 from phasetune.exporters import intake
-from phasetune.exporters.families import distribution_families, exposition, state_families
+from phasetune.exporters.families import distribution_families, exposition, state_families, window_families
 from phasetune.exporters.recorder import Recorder
 from phasetune.exporters.watcher import Watcher
 from phasetune.sources.http import fetch
@@ -27,7 +27,11 @@ def samples(text):
 
 
 def exported(recorder, now):
-    families = [*distribution_families(recorder, recorder.observe(60, now)), *state_families(recorder, now, Counter())]
+    families = [
+        *distribution_families(recorder),
+        *window_families(recorder.observe(60, now)),
+        *state_families(recorder, now, Counter()),
+    ]
     return samples(exposition(families).decode())
 
 

@@ -55,23 +55,36 @@ def variables(**values):
 WAYS = {
     "all in command": {"command": ["vllm", "serve", "m", "--port", "8001", "--max_num_batched_tokens", "2K"]},
     "equals signs": {"command": ["vllm", "serve"], "args": ["m", "--port=8001", "--max-num-batched-tokens=2048"]},
-    "a module": {"command": ["python3", "-m", "vllm.entrypoints.openai.api_server", "--port=8001", "--max-num-batched-tokens=2K"]},
+    "a module": {
+        "command": ["python3", "-m", "vllm.entrypoints.openai.api_server", "--port=8001", "--max-num-batched-tokens=2K"]
+    },
     "the entrypoint": {"args": ["m", "--port", "8001", "--max-num-batched-tokens", "2048"]},
-    "and": {"command": ["sh", "-c"], "args": ["true && vllm serve m --port 8001 --max-num-batched-tokens 2048 2>&1 | cat; true"]},
+    "and": {
+        "command": ["sh", "-c"],
+        "args": ["true && vllm serve m --port 8001 --max-num-batched-tokens 2048 2>&1 | cat; true"],
+    },
     "backslashes": {
-        "command": ["bash", "-euo", "pipefail", "-c", "vllm serve m \\\n --port 8001 \\\n --max-num-batched-tokens 2048 # why\n"]
+        "command": [
+            "bash",
+            "-euo",
+            "pipefail",
+            "-c",
+            "vllm serve m \\\n --port 8001 \\\n --max-num-batched-tokens 2048 # why\n",
+        ]
     },
     "one variable": {
         "command": ["bash", "-c"],
-        "args": ["N=2048\npython3 -m vllm.entrypoints.openai.api_server --max-num-seqs $N --max-num-batched-tokens ${N} "
-                 "--x '{\"a\": \"b;c\"}' --port ${PORT:-8001} &\nwait"],
+        "args": [
+            "N=2048\npython3 -m vllm.entrypoints.openai.api_server --max-num-seqs $N --max-num-batched-tokens ${N} "
+            '--x \'{"a": "b;c"}\' --port ${PORT:-8001} &\nwait'
+        ],
     },
     "kserve": {
         "command": ["/bin/bash", "-c", KSERVE, "--"],
         "args": ["--port=8001"],
         "env": variables(VLLM_ADDITIONAL_ARGS="--max-num-batched-tokens 2048"),
     },
-}  # fmt: skip
+}
 
 
 def vllm_arguments(container, folder):
