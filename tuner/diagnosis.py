@@ -117,7 +117,9 @@ class _Case:
             if found and found.count >= 2 * MIN_REQUESTS:
                 # Its fastest requests show the GPU; the rest also show which prompts it happened to get.
                 fast = found.quantile(0.1)
-                paces[engine.name] = fast.value if fast.precise else found.mean, found.count
+                gaps = engine.distribution("itl")
+                pace = fast if fast.precise or not gaps else gaps.quantile(0.1)
+                paces[engine.name] = pace.value, found.count
         for name, (pace, served) in paces.items():
             others = [figures for other, figures in paces.items() if other != name]
             if not others:
@@ -168,7 +170,8 @@ class _Case:
     def _waiting(self, pool: Signs, q: float) -> Reasons:
         limits = list(self._admission(pool))
         if self.service.split:
-            yield from limits
+            # A prefill engine's batch is as many prompts as fill its budget, which is no plateau at a cap.
+            yield from (limit for limit in limits if pool.cap or limit[0] != "batch-cap")
             yield "prefill-pool-short", _backlog(pool)
         elif limits:
             if self._saturated():

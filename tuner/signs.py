@@ -13,6 +13,8 @@ from phasetune.observation import Observation, merged
 from phasetune.requests import Request
 
 SAMPLES_FROM_SPANS = 200
+# A batch that stays smaller is more likely a few prompts that fill the budget than a cap.
+MIN_PLATEAU = 8
 
 
 class Moment(NamedTuple):
@@ -116,7 +118,7 @@ class Signs:
         cap = self.cap or median(moment.running for moment in self.queued)
         slack = max(1.0 if cap > 4 else 0.0, 0.03 * cap)
         share = self._share_of_waiting([m for m in self.queued if m.running >= cap - slack])
-        return share if self.cap or (share > 0.8 and cap >= self.peak_running - 2 * slack) else 0.0
+        return share if self.cap or (share > 0.8 and cap >= max(MIN_PLATEAU, self.peak_running - 2 * slack)) else 0.0
 
     @property
     def waiting_on_kv(self) -> float:

@@ -177,8 +177,8 @@ def test_replicas_follow_load_and_the_ratio_follows_a_shift(cluster):
 
     with ThreadPoolExecutor() as threads:
         sending = [
-            threads.submit(send, one, load((70, 2, 500, 20), (100, 6, 500, 20), (520, 1.2, 500, 20))),
-            threads.submit(send, pair, load((70, 1.6, 1000, 10), (100, 3.2, 1000, 10), (520, 3, 200, 120))),
+            threads.submit(send, one, load((80, 2, 500, 20), (90, 3.6, 500, 20), (450, 1.2, 500, 20))),
+            threads.submit(send, pair, load((80, 1.2, 1000, 10), (90, 2, 1000, 10), (450, 3.8, 150, 120))),
         ]
         seen = []
         while not all(future.done() for future in sending):

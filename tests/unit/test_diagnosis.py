@@ -95,3 +95,13 @@ def test_provoked_in_scrapes(cli, write, cause, happen):
     assert (report["verdict"], report["diagnosis"][0]["cause"]) == ("broken", cause)
     assert report["diagnosis"][0]["evidence"]
     assert report["diagnosis"][0]["next"]
+
+
+def test_a_slow_replica_shows_in_scrapes_alone(cli, write):
+    folders = []
+    for name, tpot in (("a", 0.02), ("b", 0.02), ("c", 0.09)):
+        folders.append(write(f"{name}/0s.prom", Metrics().text()).parent)
+        write(f"{name}/60s.prom", Metrics().serve([request(tpot=tpot)] * 60).text())
+    first = cli.json("report", *folders, "--slo", SLO_FILE)["diagnosis"][0]
+    assert first["cause"] == "slow-replica"
+    assert first["evidence"].startswith(str(folders[2]))
