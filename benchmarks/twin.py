@@ -16,15 +16,21 @@ import numpy as np
 from phasetune.knobs import Knobs
 from phasetune.lab.bench.scenarios import SLOS, trace_scenario
 from phasetune.lab.gpus import smooth_gpu
+from phasetune.observation import Observation, observe_requests
 from phasetune.requests import Request
+from phasetune.sources.saved import read_saved
 from phasetune.sources.traces import read_trace
+from phasetune.tuner.calibrate import calibrate, observed_traits
 from phasetune.tuner.capacity import Ladder
+from phasetune.tuner.evidence import Run
 from phasetune.tuner.plan import DEFAULT_BUDGET, DEFAULT_CAP, Planner
+from phasetune.tuner.predict import predict
+from phasetune.tuner.profile import Profile
 from phasetune.tuner.roofline import model_shape, roofline
 from phasetune.tuner.search import SAMPLERS, Space, search
 from phasetune.tuner.twin.simulate import one_pool, simulate
 from phasetune.tuner.workload import Workload, chained
-from tests.builders import PROFILE, SLO_FILE, spec
+from tests.builders import PROFILE, SLO_FILE, exact, spec
 from tests.processes import DATA, PHASETUNE, ROOT
 
 TRACES = [DATA / "traces" / name for name in ("azure-conv.csv", "azure-code.csv", "mooncake-conversation.jsonl")]
@@ -93,6 +99,44 @@ def quality() -> None:
             print("; ".join(row), flush=True)
 
 
+def accuracy() -> None:
+    def show(label: str, profile: Profile, trace: Path, knobs: Knobs, kv_tokens: int, prefix: int = 0) -> None:
+        requests, run = read_trace(trace).requests, trace.with_name("run.json")
+        profile = profile.but(engine=profile.engine.but(kv_tokens=kv_tokens))
+        predicted, cells = predict(profile, Workload.of(requests, prefix), one_pool(knobs)), []
+        for phase, q in (("ttft", 0.5), ("ttft", 0.95), ("tpot", 0.5), ("tpot", 0.95), ("itl", 0.99)):
+            if run.exists():
+                truth = json.loads(run.read_text())["client"][phase][f"p{q * 100:g}"]
+            elif phase != "itl":
+                truth = exact([seconds for each in requests if (seconds := getattr(each, phase))], q)
+            else:
+                continue
+            cells.append(f"{predicted.phases[phase].quantile(q).value / truth - 1:+.1%}")
+        print(f"| {label} | {' | '.join(cells)} |", *predicted.outside[:1], flush=True)
+
+    def fitted(observation: Observation, knobs: Knobs, kv_tokens: int, prefix: int = 0) -> Profile:
+        return calibrate([Run(observation, knobs, prefix)], observed_traits(observation, kv_tokens))
+
+    for name, *setting in (("rtxpro6000", Knobs(2048, 128), 600_000), ("rtx4090", Knobs(2048, 256), 41_408)):
+        requests = read_trace(log := DATA / f"gpu/llama8b-{name}/requests.jsonl").requests
+        profile = fitted(observe_requests(name, requests[:100] + [Request(*r[:3]) for r in requests[100:]]), *setting)
+        show(name, profile, log, *setting)
+        show(f"{name}, without the KV gain", profile.but(engine=profile.engine.but(kv_gain=0.0)), log, *setting)
+    runs = [
+        (DATA / f"gpu/codellama34b/budget{budget}-cap{cap}.spans.jsonl", Knobs(budget, cap), kv_tokens, 1024)
+        for budget, cap, kv_tokens in ((4096, 256, 40_592), (64, 32, 44_640))
+    ]
+    for (source, *setting), other in (runs, runs[::-1]):
+        show(f"CodeLlama from {setting[0]}", fitted(read_saved([source], None, None, [])[0], *setting), *other)
+    for source in ("spans.jsonl", "scrapes"):
+        (seen,) = read_saved([DATA / "recordings/budget8192-cap1024" / source], None, None, [])
+        profile = fitted(seen, Knobs(8192, 1024), 400_000)
+        for folder in sorted((DATA / "recordings").glob("budget[25]*")):
+            run = json.loads((folder / "run.json").read_text())
+            knobs = Knobs(run["tokenBudget"], run["batchCap"])
+            show(f"{source}: {folder.name}", profile, folder / "spans.jsonl", knobs, run["kvTokens"])
+
+
 def rooflines() -> None:
     errors = defaultdict(list)
     for row in csv.DictReader((DATA / "gpu/splitwise-step-times.csv").read_text().splitlines()):
@@ -119,5 +163,5 @@ def rooflines() -> None:
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or ("speed", "quality", "rooflines"):
-        {"speed": speed, "quality": quality, "rooflines": rooflines}[name]()
+    for name in sys.argv[1:] or ("speed", "accuracy", "quality", "rooflines"):
+        {"speed": speed, "accuracy": accuracy, "quality": quality, "rooflines": rooflines}[name]()

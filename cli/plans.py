@@ -64,6 +64,7 @@ def summary(document: Document) -> list[str]:
         margin = (
             f"{first['gpus']} GPU(s) against {other['gpus']}" if other["feasible"] else "the other cannot meet the SLO"
         )
+        margin += ", and it is less to run" if other["feasible"] and first["gpus"] == other["gpus"] else ""
         rates = " against ".join(f"{each['requestsPerSecondPerGpu']:.3g}" for each in (first, other))
         lines.append(f"{first['layout'].capitalize()} wins: {margin}. At scale, {rates} requests/s per GPU.")
     if even := document.get("breakEven"):

@@ -1,6 +1,7 @@
 """Figures as JSON and as terminal tables. `report`, `top`, `predict` and `replay` share one shape."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from rich.console import Console, Group, RenderableType
@@ -91,6 +92,8 @@ def _notes(service: Service) -> list[str]:
             notes.append(f"metrics that phasetune does not know: {', '.join(info.unknown)}")
         if len(info.models) > 1:
             notes.append(f"the figures cover {', '.join(info.models)} together; --model picks one")
+    if untimed := sum(request.ttft is None and not request.failed for request in service.front.requests):
+        notes.append(f"{untimed:,} requests have no timings, and count only as load")
     if service.front.intervals and not service.front.seconds:
         notes.append("the scrapes carry no time, so there are no rates")
     if service.split and not service.joined:
@@ -106,7 +109,13 @@ def _cell(figure: Document) -> str:
         return f"over {format_duration(estimate.low)}"
     value = format_duration(estimate.value)
     scale = 1000 if value.endswith("ms") else 1
-    return f"{value}\n[{float(f'{estimate.low * scale:.3g}'):g}-{float(f'{estimate.high * scale:.3g}'):g}]"
+    low, high = _two_digits(estimate.low * scale, math.floor), _two_digits(estimate.high * scale, math.ceil)
+    return f"{value}\n[{low:g}-{high:g}]"
+
+
+def _two_digits(value: float, outwards: Callable[[float], int]) -> float:
+    unit = 10.0 ** (math.floor(math.log10(value)) - 1) if value > 0 else 1.0
+    return outwards(round(value / unit, 6)) * unit
 
 
 def _figures(document: Document) -> str:
@@ -134,7 +143,7 @@ def rendered(document: Document) -> RenderableType:
     table = Table("phase", box=None, pad_edge=False)
     names = [format_percentile(q) for q in QUANTILES]
     for name in ("count", "mean", *names):
-        table.add_column(name, justify="right")
+        table.add_column(name, justify="right", overflow="fold")
     for name, phase in document["phases"].items():
         cells = [_cell(phase[percentile]) for percentile in names]
         table.add_row(phase_label(name), f"{phase['count']:,}", format_duration(phase["mean"]), *cells)

@@ -132,11 +132,14 @@ def prediction_json(question: Question, layout: Layout, spec: Spec | None) -> Do
             pool.replicas * (spec.pool(pool.role).gpus_per_replica or profile.gpus_per_replica) for pool in layout
         )
         document["costPerMillionTokens"] = cost_per_million_tokens(gpus * spec.gpus.price_per_hour, tokens_per_second)
-    refused = [f"vLLM will not start with {p.knobs}" for p in layout if p.knobs.batch_cap > p.knobs.token_budget]
+    remarks = [f"vLLM will not start with {p.knobs}" for p in layout if p.knobs.batch_cap > p.knobs.token_budget]
+    if len(layout) > 1:
+        transfer = profile.engine.kv_transfer_seconds_per_token * 1e6
+        remarks.append(f"KV transfer is taken to be {transfer:.3g} us a token, not measured; --kv-transfer sets it")
     return document | {
         "kvTokens": profile.engine.kv_tokens,
         "boundBy": prediction.bound_by,
         "rough": profile.rough,
         "outside": prediction.outside,
-        "notes": question.notes + prediction.outside + refused,
+        "notes": question.notes + prediction.outside + remarks,
     }

@@ -58,6 +58,11 @@ def read_saved(paths: list[Path], interval: float | None, model: str | None, not
             logs.append((path, trace.requests))
         else:
             same += trace.requests
+    for (path, requests), (other_path, others) in pairwise(logs):
+        # Client-side logs number their requests alike, but only a prefill engine answers all with one token.
+        one_side = any(all(request.output_tokens == 1 for request in side) for side in (requests, others))
+        if one_side and {request.id for request in requests if request.id} & {request.id for request in others}:
+            raise InputError(f"{path} and {other_path} are two sides of the same requests; use --prefill and --decode")
     engines = [observe_requests(str(path), sorted(requests, key=lambda r: r.arrival)) for path, requests in logs]
     for index, (folder, files) in enumerate(folders.items()):
         if index == len(engines):

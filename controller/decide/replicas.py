@@ -221,11 +221,22 @@ def limited(situation: Situation, scaling: Scaling, wanted: Wish) -> Wish:
     return wanted
 
 
-def share_out(wishes: dict[str, Wish], situations: dict[str, Situation], gpus: int, why: str) -> dict[str, Wish]:
-    """Takes replicas from whichever pool is best off, until the wishes fit in `gpus`."""
+def share_out(
+    wishes: dict[str, Wish], situations: dict[str, Situation], gpus: int, why: str, firm: bool = True
+) -> dict[str, Wish]:
+    """Takes replicas from whichever pool is best off, until the wishes fit in `gpus`.
+
+    Only a `firm` limit takes a running replica from a pool that must not shrink.
+    """
+
+    def least(name: str) -> int:
+        view = situations[name].view
+        running = view.desired - view.unschedulable if wishes[name].held and not firm else 0
+        return max(replica_bounds(situations[name])[0], running)
+
     wishes = dict(wishes)
     while sum(each.replicas * situations[name].view.gpus_per_replica for name, each in wishes.items()) > gpus:
-        spare = [name for name, each in wishes.items() if each.replicas > replica_bounds(situations[name])[0]]
+        spare = [name for name, each in wishes.items() if each.replicas > least(name)]
         if not spare:
             break
         # A pool that must not shrink gives up a scale-up, and beyond that only what no other pool can.

@@ -158,7 +158,9 @@ def _scale(spec: Spec, seen: dict[str, Situation], pools: dict[str, PoolState], 
     if spec.gpus.max:
         movable = replicas.share_out(movable, seen, spec.gpus.max - taken, f"gpus.max is {spec.gpus.max}")
     if (available := _available_gpus(seen, journal)) is not None:
-        movable = replicas.share_out(movable, seen, available - taken, f"the cluster has room for {available} GPUs")
+        movable = replicas.share_out(
+            movable, seen, available - taken, f"the cluster has room for {available} GPUs", firm=False
+        )
     actions = []
     for name, wanted in (wishes | movable).items():
         situation, desired = seen[name], seen[name].view.desired

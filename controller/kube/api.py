@@ -54,7 +54,9 @@ class Api:
         except InputError:
             raise
         except Exception as error:  # The loader lets whatever a malformed file causes through.
-            raise InputError(f"{kubeconfig or 'the service account'}: cannot be used: {error}") from None
+            raise InputError(
+                f"{kubeconfig or 'the service account'}: not a usable Kubernetes config ({error})"
+            ) from None
         return cls(configuration)
 
     def without_credentials(self) -> Self:

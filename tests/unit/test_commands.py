@@ -83,7 +83,7 @@ def test_replay_measures_at_the_client_and_counts_failures(cli, write, tmp_path)
     trace = write("t.csv", "arrival,prompt_tokens,output_tokens\n0,5,3\n0.1,7,3\n0.2,5,2\n99,5,3\n")
     with serving(answer) as url:
         report = cli.json("replay", trace, url, "--end", 1, "-o", tmp_path / "out.jsonl")
-    assert (report["failed"], report["phases"]["ttft"]["count"], report["phases"]["itl"]["count"]) == (2, 1, 2)
+    assert (report["failed"], report["phases"]["ttft"]["count"], report["phases"]["itl"]["count"]) == (2, 1, 3)
     assert cli.json("report", tmp_path / "out.jsonl")["phases"]["ttft"]["count"] == 1
 
 

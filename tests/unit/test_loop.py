@@ -199,6 +199,10 @@ def test_when_the_cluster_is_out_of_gpus_the_pools_share_what_there_is():
         )
 
     bench.fleet = short_of_gpus
+    bench.bend = lambda seen: Observation(problem="away") if seen.name == "decode-1" else seen
+    assert len(bench.run(0.25).pools["decode"].wanted) == 3
+    bench.bend = lambda seen: seen
+    bench.pools["prefill"].scale(1 + len(waiting))
     assert "OutOfGpus" in bench.run(0.25).troubles
     assert [len(pool.wanted) for pool in bench.pools.values()] == [3, 1]
     assert SetReplicas("decode", 1, 3) in bench.actions

@@ -98,6 +98,11 @@ def test_a_pair_is_reported_as_its_client_saw_it(cli, data):
     assert spans["diagnosis"][0]["cause"] == scrapes["diagnosis"][0]["cause"] == "healthy"
 
 
+def test_two_sides_of_a_pair_are_not_added_up(cli, write):
+    sides = [write(str(n), span_line([request(i, output=n, id=str(i)) for i in range(30)])) for n in (1, 9)]
+    assert "use --prefill and --decode" in cli.error("report", *sides)
+
+
 def test_clock_skew_between_pools_cannot_shorten_the_handover(cli, write):
     prefill = write("p", span_line([request(100 + i, output=1, id=str(i)) for i in range(30)]))
     decode = write("d", span_line([request(90 + i, id=str(i)) for i in range(30)]))
