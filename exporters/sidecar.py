@@ -21,7 +21,7 @@ from phasetune.exporters.intake import JSON, MAX_BATCH_BYTES, PROTOBUF, Intake, 
 from phasetune.exporters.watcher import Watcher
 from phasetune.exporters.web import bounded_body, plain_app
 
-WINDOW_CACHE_SECONDS = 5.0
+CACHE_SECONDS = 4.5
 
 
 class Sidecar:
@@ -31,15 +31,24 @@ class Sidecar:
         self.watcher, self.window, self.remote_spans = watcher, window, remote_spans
         self.failures: Counter[str] = Counter()
         self.intake = Intake(watcher, self.failures, forward_url)
-        self._merged: tuple[float, list[Family]] = (-math.inf, [])
+        self._cached: tuple[float, list[Family], bytes] = (-math.inf, [], b"")
 
-    def families(self) -> list[Family]:
+    def _distributions(self) -> tuple[list[Family], bytes]:
+        """Most of a scrape's cost, and spans come only every five seconds anyway."""
         recorder, now = self.watcher.recorder, time.time()
         with self.watcher.lock:
-            # Merging the window is most of a scrape's cost.
-            if abs(now - self._merged[0]) > WINDOW_CACHE_SECONDS:
-                self._merged = now, list(window_families(recorder.observe(self.window, now, detail=False)))
-            return [*distribution_families(recorder), *self._merged[1], *state_families(recorder, now, self.failures)]
+            if abs(now - self._cached[0]) > CACHE_SECONDS:
+                window = recorder.observe(self.window, now, detail=False)
+                families = [*distribution_families(recorder), *window_families(window)]
+                self._cached = now, families, exposition(families)
+            return self._cached[1:]
+
+    def _state(self) -> list[Family]:
+        with self.watcher.lock:
+            return list(state_families(self.watcher.recorder, time.time(), self.failures))
+
+    def families(self) -> list[Family]:
+        return self._distributions()[0] + self._state()
 
     def app(self) -> FastAPI:
         app = plain_app()
@@ -50,7 +59,7 @@ class Sidecar:
 
         @app.get("/metrics")
         async def metrics() -> Response:
-            return Response(exposition(self.families()), media_type=EXPOSITION_TYPE)
+            return Response(self._distributions()[1] + exposition(self._state()), media_type=EXPOSITION_TYPE)
 
         @app.get(OBSERVATION_PATH)
         async def observation(

@@ -178,7 +178,7 @@ def test_replicas_follow_load_and_the_ratio_follows_a_shift(cluster):
     with ThreadPoolExecutor() as threads:
         sending = [
             threads.submit(send, one, load((80, 2, 500, 20), (90, 3.6, 500, 20), (450, 1.2, 500, 20))),
-            threads.submit(send, pair, load((80, 1.2, 1000, 10), (90, 2, 1000, 10), (450, 3.8, 150, 120))),
+            threads.submit(send, pair, load((80, 1.5, 1000, 10), (80, 2.8, 1000, 10), (460, 3.8, 150, 120))),
         ]
         seen = []
         while not all(future.done() for future in sending):
