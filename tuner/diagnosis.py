@@ -118,8 +118,8 @@ class _Case:
                 # Its fastest requests show the GPU; the rest also show which prompts it happened to get.
                 fast = found.quantile(0.1)
                 gaps = engine.distribution("itl")
-                pace = fast if fast.precise or not gaps else gaps.quantile(0.1)
-                paces[engine.name] = pace.value, found.count
+                quiet = fast if fast.precise or not gaps else gaps.quantile(0.1)
+                paces[engine.name] = quiet.value, found.count
         for name, (pace, served) in paces.items():
             others = [figures for other, figures in paces.items() if other != name]
             if not others:
