@@ -166,7 +166,8 @@ def test_replicas_follow_load_and_the_ratio_follows_a_shift(cluster):
     objectives, four = {"ttft": {"p90": "5s"}, "tpot": {"p90": "300ms"}}, {"replicas": {"max": 4}}
     cluster.apply("one", json.loads(slo_text(objectives, mode="Apply", window="1m", pools=[target("engine", **four)])))
     pools = [target(role, role=role, **four) for role in ("prefill", "decode")]
-    objectives = objectives | {"tpot": {"p90": "100ms"}}
+    # TTFT has room for the backlog of one start-up, since a breach would hold the count for a quarter of an hour.
+    objectives = {"ttft": {"p90": "30s"}, "tpot": {"p90": "100ms"}}
     cluster.apply("pair", json.loads(slo_text(objectives, mode="Apply", window="1m", pools=pools)))
 
     def counts():
@@ -178,7 +179,7 @@ def test_replicas_follow_load_and_the_ratio_follows_a_shift(cluster):
     with ThreadPoolExecutor() as threads:
         sending = [
             threads.submit(send, one, load((80, 2, 500, 20), (90, 3.6, 500, 20), (450, 1.2, 500, 20))),
-            threads.submit(send, pair, load((80, 1.5, 1000, 10), (80, 2.8, 1000, 10), (460, 3.8, 150, 120))),
+            threads.submit(send, pair, load((80, 1.5, 1000, 10), (80, 2.8, 1000, 10), (460, 6, 100, 130))),
         ]
         seen = []
         while not all(future.done() for future in sending):
