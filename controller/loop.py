@@ -19,7 +19,6 @@ from phasetune.knobs import Knobs
 from phasetune.observation import Observation
 from phasetune.slo import Spec
 
-TICK_SECONDS = 15.0
 ASSESS_SECONDS = 55.0
 logger = logging.getLogger("phasetune")
 
