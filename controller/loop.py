@@ -1,6 +1,5 @@
 """The one loop that drives local engines, the lab and a cluster. Only the target and the clock differ."""
 
-import asyncio
 import logging
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future
@@ -13,7 +12,7 @@ from phasetune.controller.decide.knobs import trial_seconds
 from phasetune.controller.decide.situation import RECENT_SECONDS
 from phasetune.controller.decide.state import State, Study
 from phasetune.controller.decide.study import StudyOrder, run_study
-from phasetune.controller.decide.tick import Inputs, Outcome, decide, situations, stand_down
+from phasetune.controller.decide.tick import Inputs, Outcome, decide, stand_down
 from phasetune.errors import InputError
 from phasetune.knobs import Knobs
 from phasetune.observation import Observation
@@ -71,12 +70,7 @@ class Loop:
         now = self.clock()
         outcome = decide(spec, inputs, self.state, now)
         outcome = replace(outcome, troubles=outcome.troubles + self._failed_actions)
-        on_trial = {name: pool.trial.replica for name, pool in outcome.state.pools.items() if pool.trial}
-        in_force = {
-            name: each.in_force(on_trial.get(name)) or each.in_force()
-            for name, each in situations(spec, inputs, now).items()
-        }
-        report = Report(now, spec, fleet, inputs.assessment, in_force, outcome, self.clock() - began)
+        report = Report(now, spec, fleet, inputs.assessment, outcome.in_force, outcome, self.clock() - began)
         await self._carry_out(report)
         for order in outcome.studies:
             if order.pool.name not in self._studies:
@@ -122,7 +116,6 @@ class Loop:
                 return assessment
         # Joining a pair's two sides takes their requests.
         window = await self._read_ready(fleet, spec.window, detail=len(spec.pools) > 1)
-        await asyncio.sleep(0)
         self._assessed = self.clock(), spec, assess(spec, fleet, window)
         return self._assessed[2]
 

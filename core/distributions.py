@@ -2,6 +2,8 @@
 
 import math
 from bisect import bisect_left, bisect_right
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple, Protocol
@@ -50,6 +52,11 @@ class Sketch:
     count: float = 0
     total: float = 0
 
+    @classmethod
+    def of(cls, values: Sequence[float]) -> "Sketch":
+        bins = Counter([_MAPPING.key(value) if value >= _SMALLEST else _ZERO_KEY for value in values])
+        return cls(dict(bins), len(values), sum(values))
+
     @property
     def mean(self) -> float:
         return self.total / self.count
@@ -59,6 +66,9 @@ class Sketch:
         self.bins[key] = self.bins.get(key, 0) + weight
         self.count += weight
         self.total += value * weight
+
+    def copy(self) -> "Sketch":
+        return Sketch(self.bins.copy(), self.count, self.total)
 
     def merge(self, other: "Sketch") -> None:
         bins = self.bins

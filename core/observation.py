@@ -80,7 +80,10 @@ class Observation:
         self.engine = self.engine or other.engine
         self.add_histograms(other.histograms)
         for name, sketch in other.sketches.items():
-            self.sketch(name).merge(sketch)
+            if name in self.sketches:
+                self.sketches[name].merge(sketch)
+            else:
+                self.sketches[name] = sketch.copy()
 
     def total(self, counter: str) -> float | None:
         grown = [interval.counters[counter] for interval in self.intervals if counter in interval.counters]

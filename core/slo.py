@@ -243,7 +243,7 @@ class Spec(Model):
     objectives: Objectives
     window: Annotated[Duration, AfterValidator(_window)] = 300.0
     mode: Mode = "Recommend"
-    headroom: Annotated[float, Field(strict=True, ge=0, le=1)] = 0.15
+    headroom: Annotated[float, Field(strict=True, ge=0, le=1)] | None = None
     gpus: Gpus = Gpus()
     pools: Annotated[tuple[Pool, ...], Field(max_length=2), AfterValidator(_layout)] = (Pool(),)
     schedules: Annotated[tuple[Schedule, ...], Field(max_length=32)] = ()

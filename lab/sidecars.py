@@ -1,15 +1,16 @@
 """What sidecars would show of emulated engines: counters, spans five seconds late, and a sample of steps."""
 
-import math
 from collections.abc import Iterable
+from itertools import pairwise
 
 import numpy as np
 
-from phasetune.distributions import GAMMA, Histogram, Sketch
+from phasetune.distributions import Histogram
 from phasetune.exporters.recorder import MAX_REQUESTS, STEPS_PER_SLICE
 from phasetune.knobs import LiveStatus, Step
 from phasetune.lab.fleet import FRONT_END_SECONDS
 from phasetune.lab.pool import BLOCK_SIZE, EmulatedPool, Pod, Slice
+from phasetune.lab.samples import Samples
 from phasetune.metrics import TOKEN_EDGES
 from phasetune.observation import EngineInfo, Interval, Observation
 from phasetune.requests import Request
@@ -17,24 +18,15 @@ from phasetune.tuner.twin.simulate import GAP_EDGES
 from phasetune.tuner.workload import Floats, Ints
 
 BUDGET_FLOOR = 64
-_KEYS_PER_LOG = 1 / math.log(GAMMA)
 _TOKEN_EDGES = np.array(TOKEN_EDGES)
 
 
-def _sketch(values: Floats, weights: Floats | None = None) -> Sketch:
-    keys = np.ceil(np.log(np.maximum(values, 1e-5)) * _KEYS_PER_LOG).astype(np.int64)
-    least = int(keys.min())
-    counts = np.bincount(keys - least, weights)
-    filled = np.flatnonzero(counts)
-    total = values.sum() if weights is None else values @ weights
-    return Sketch(
-        dict(zip((filled + least).tolist(), counts[filled].tolist(), strict=True)), float(counts.sum()), float(total)
-    )
-
-
-def _histogram(lengths: Ints) -> Histogram:
-    counts = np.bincount(np.searchsorted(_TOKEN_EDGES, lengths), minlength=len(TOKEN_EDGES) + 1).astype(float)
-    return Histogram(TOKEN_EDGES, tuple(counts.tolist()), float(lengths.sum()))
+def _histograms(lengths: Ints, slots: Ints) -> list[Histogram]:
+    """By slot."""
+    width, engines = len(TOKEN_EDGES) + 1, int(slots.max()) + 1
+    counts = np.bincount(slots * width + np.searchsorted(_TOKEN_EDGES, lengths), minlength=engines * width)
+    rows = zip(counts.reshape(engines, width).astype(float).tolist(), np.bincount(slots, lengths).tolist(), strict=True)
+    return [Histogram(TOKEN_EDGES, tuple(row), total) for row, total in rows]
 
 
 class Sidecars:
@@ -43,7 +35,8 @@ class Sidecars:
         self.info = EngineInfo(
             "vllm", ("emulated",), kv_tokens=pool.gpu.kv_tokens, block_size=BLOCK_SIZE, prefix_caching=True
         )
-        self._pieces: dict[float, dict[str, Observation]] = {}
+        self._pieces: dict[float, dict[int, Observation]] = {}
+        self._details: dict[tuple[float, int], tuple[list[Request], list[Step]]] = {}
 
     def observe(self, pod: Pod, seconds: float, detail: bool) -> Observation:
         pool = self.pool
@@ -54,14 +47,17 @@ class Sidecars:
         for piece in slices:
             if piece.end not in self._pieces:
                 self._pieces = {end: each for end, each in self._pieces.items() if end >= pool.slices[0].end}
-            cache = self._pieces.setdefault(piece.end, {})
-            if pod.name not in cache:
-                cache[pod.name] = self._summary(piece, pod.slot)
-            observation.merge(cache[pod.name])
-        if detail and slices:
-            rows = np.concatenate([self._own(piece, pod.slot) for piece in slices])[-MAX_REQUESTS:]
-            observation.requests = list(self._requests(rows))
-            observation.steps = [step for piece in slices for step in _steps(piece, pod.slot)]
+                self._details = {key: each for key, each in self._details.items() if key[0] in self._pieces}
+                self._pieces[piece.end] = self._summaries(piece)
+            observation.merge(self._pieces[piece.end][pod.slot])
+        for piece in slices if detail else ():
+            if (piece.end, pod.slot) not in self._details:
+                requests = list(self._requests(self._own(piece, pod.slot)))
+                self._details[piece.end, pod.slot] = requests, _steps(piece, pod.slot)
+            requests, steps = self._details[piece.end, pod.slot]
+            observation.requests += requests
+            observation.steps += steps
+        del observation.requests[:-MAX_REQUESTS]
         return observation
 
     def _own(self, piece: Slice, slot: int) -> Ints:
@@ -79,23 +75,37 @@ class Sidecars:
             "prefill": rows["first"] - rows["scheduled"],
         }
 
-    def _summary(self, piece: Slice, slot: int) -> Observation:
-        gauges, counters = (
-            {name: float(v[slot]) for name, v in figures.items()} for figures in (piece.gauges, piece.counters)
-        )
-        summary = Observation(intervals=[Interval(self.epoch + piece.end, piece.seconds, gauges, counters)])
-        bins, counts = piece.gaps.get(slot, (np.zeros(0, np.int64), np.zeros(0)))
-        if len(bins):
-            summary.sketches["itl"], counters["gaps"] = _sketch(GAP_EDGES[bins + 1], counts), float(counts.sum())
-        if len(indices := self._own(piece, slot)):
-            times, prompt, output = (
-                self._times(indices),
-                *(self.pool.requests[n][indices] for n in ("prompt", "output")),
-            )
-            times["tpot"] = times["decode"][output > 1] / (output[output > 1] - 1)
-            summary.sketches |= {phase: _sketch(values) for phase, values in times.items() if len(values)}
-            summary.histograms = {"prompt_length": _histogram(prompt), "output_length": _histogram(output)}
-        return summary
+    def _summaries(self, piece: Slice) -> dict[int, Observation]:
+        """By slot, for each engine that was ready."""
+        gauges, counters = ({name: v.tolist() for name, v in each.items()} for each in (piece.gauges, piece.counters))
+        summaries = {}
+        for slot, (bins, counts) in piece.gaps.items():
+            own = ({name: values[slot] for name, values in each.items()} for each in (gauges, counters))
+            interval = Interval(self.epoch + piece.end, piece.seconds, *own)
+            summaries[slot] = Observation(intervals=[interval])
+            if len(bins):
+                interval.counters["gaps"] = gaps = float(counts.sum())
+                summaries[slot].sketches["itl"] = Samples([(GAP_EDGES[bins + 1], counts)], gaps)
+        if len(piece.reported):
+            self._add_requests(piece.reported, summaries)
+        return summaries
+
+    def _add_requests(self, reported: Ints, summaries: dict[int, Observation]) -> None:
+        indices = reported[np.argsort(self.pool.routes[reported], kind="stable")]
+        slots, ones = self.pool.routes[indices].astype(np.int64), np.ones(len(indices))
+        prompt, output = (self.pool.requests[name][indices] for name in ("prompt", "output"))
+        phases = {phase: (values, slots) for phase, values in self._times(indices).items()}
+        longer = output > 1
+        phases["tpot"] = phases["decode"][0][longer] / (output[longer] - 1), slots[longer]
+        for phase, (values, owners) in phases.items():
+            starts = np.searchsorted(owners, np.arange(slots[-1] + 2)).tolist()
+            for slot, (start, end) in enumerate(pairwise(starts)):
+                if end > start and slot in summaries:
+                    summaries[slot].sketches[phase] = Samples([(values[start:end], ones[start:end])], end - start)
+        for name, lengths in (("prompt_length", prompt), ("output_length", output)):
+            for slot, histogram in enumerate(_histograms(lengths, slots)):
+                if histogram.total and slot in summaries:
+                    summaries[slot].histograms[name] = histogram
 
     def _requests(self, indices: Ints) -> Iterable[Request]:
         rows = self.pool.requests.take(indices)

@@ -49,12 +49,17 @@ def observed_traits(observation: Observation, kv_tokens: int) -> EngineTraits:
     return traits
 
 
-def calibrate(runs: Sequence[Run], traits: EngineTraits, with_alternatives: bool = True) -> Profile:
+def calibrate(
+    runs: Sequence[Run], traits: EngineTraits, with_alternatives: bool = True, earlier: StepCost | None = None
+) -> Profile:
+    """`earlier` is a cost that fitted this engine before, and saves some of the search."""
     evidence = [weigh(run) for run in runs]
     # Step times make a smooth problem. Replays have many local minima, and take more starts and nudges.
     smooth = all(each.level == "live" for each in evidence)
     starts = _starts(min(each.step_seconds for each in evidence))
-    fits = [_fit(evidence, traits, start) for start in (starts[1::3] if smooth else starts)]
+    if smooth:
+        starts = [np.log(np.maximum(earlier.terms(), 1e-14))] if earlier else starts[1::3]
+    fits = [_fit(evidence, traits, start) for start in starts]
     best = min(fits, key=lambda fit: fit.loss)
     # Request timings also tell which variant of the scheduler served them.
     if any(each.level == "spans" for each in evidence):

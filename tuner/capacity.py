@@ -9,7 +9,7 @@ from phasetune.slo import Objective
 from phasetune.tuner.profile import Profile
 from phasetune.tuner.twin.simulate import Layout, Outcome, simulate
 from phasetune.tuner.verdict import MAX_UNBOUNDED_WAIT_SECONDS, bounds_the_queue
-from phasetune.tuner.workload import Workload
+from phasetune.tuner.workload import Floats, Workload
 
 STABLE_QUEUE = "a stable queue"
 RESOLUTION = 1.01
@@ -36,17 +36,21 @@ def tightened(objectives: Sequence[Objective], share: float) -> list[Objective]:
     return [each._replace(target=each.target * share) for each in objectives]
 
 
-def saturation(profile: Profile, workload: Workload) -> float:
-    """Requests a second that no setting gets out of one engine: its GPU would do nothing but their tokens."""
+def gpu_seconds(profile: Profile, workload: Workload) -> Floats:
+    """What each request adds to the steps that it is in."""
     cost, traits = profile.cost, profile.engine
     fresh = np.maximum(1, workload.prompt - np.maximum(workload.cached, workload.shared_prefix))
     steps = (workload.output - 1) / (1 + traits.accepted_tokens)
-    seconds = (
+    return np.asarray(
         cost.per_token * (fresh + steps * (1 + traits.draft_tokens))
         + cost.per_attention_pair * fresh * (workload.prompt - fresh / 2)
         + cost.per_cached_token * steps * (workload.prompt + workload.output / 2)
     )
-    return float(1 / seconds.mean())
+
+
+def saturation(profile: Profile, workload: Workload) -> float:
+    """Requests a second that no setting gets out of one engine: its GPU would do nothing but their tokens."""
+    return float(1 / gpu_seconds(profile, workload).mean())
 
 
 class Ladder:
@@ -64,14 +68,18 @@ class Ladder:
     def idle(self, layout: Layout) -> dict[str, float]:
         return self.at(layout, self.top / RESOLUTION**_RUNGS)
 
-    def capacity(self, layout: Layout, to_beat: float = 0.0) -> float:
-        """The most requests a second per replica within the objectives, or 0. Coarse where it is far from `to_beat`."""
+    def capacity(self, layout: Layout, to_beat: float = 0.0, near: float = 0.0) -> float:
+        """The most requests a second per replica within the objectives, or 0.
+
+        It is coarse where it is far below `to_beat`. A guess, `near`, only makes it quicker.
+        """
 
         def holds(rung: int) -> bool:
             return max(self.at(layout, self.top / RESOLUTION**rung).values()) <= 1
 
-        rival = min(max(round(math.log(self.top / to_beat, RESOLUTION)), 0), _RUNGS) if to_beat else None
-        start, stride = (64, 32) if rival is None else (rival, 4)
+        guess = to_beat or near
+        start = min(max(round(math.log(self.top / guess, RESOLUTION)), 0), _RUNGS) if guess else 64
+        rival, stride = start if to_beat else None, 4 if to_beat else 2 if near else 32
         if holds(start):
             good, bad = start, max(start - stride, -1)
             while bad >= 0 and holds(bad):

@@ -80,8 +80,7 @@ def weigh(run: Run) -> Evidence:
     observation = run.observation
     workload, requests = observed_workload(observation, run.cached_prefix)
     if len(observation.steps) >= MIN_STEPS:
-        steps = np.array(observation.steps, float)
-        steps = steps[(steps[:, 0] > 0) & (steps[:, 1] > 0)]
+        steps = _steps(observation)
         guess = float(np.percentile(steps[:, 0], 10))
         return Evidence("live", run, workload, requests, lambda profile: _step_residuals(profile, steps), guess)
     if workload is not None and sum(request.ttft is not None for request in requests) >= MIN_REQUESTS:
@@ -123,6 +122,18 @@ def trusted(run: Run, requests: list[Request]) -> list[int]:
     start, end = requests[0].arrival + margin, max(requests[index].finish for index in timed) - margin
     inner = [i for i in timed if start <= requests[i].arrival and requests[i].finish <= min(end, requests[-1].arrival)]
     return inner if len(inner) >= MIN_REQUESTS else timed
+
+
+def slowness(profile: Profile, observation: Observation) -> float | None:
+    """An engine's step times over the twin's."""
+    if len(observation.steps) < MIN_STEPS:
+        return None
+    return float(np.exp(-np.median(_step_residuals(profile, _steps(observation)))))
+
+
+def _steps(observation: Observation) -> Floats:
+    steps = np.array(observation.steps, float)
+    return np.asarray(steps[(steps[:, 0] > 0) & (steps[:, 1] > 0)])
 
 
 def _step_residuals(profile: Profile, steps: Floats) -> Floats:

@@ -3,13 +3,16 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from operator import attrgetter
 
-from phasetune.distributions import Distribution, Sum
-from phasetune.observation import Observation, merged, observe_requests
+from phasetune.distributions import Distribution, Sketch, Sum
+from phasetune.observation import Observation, merged
 from phasetune.requests import Request
 from phasetune.slo import Role
 
 MIN_JOINED_SHARE = 0.5
+JOINED_PHASES = ("handover", "ttft", "e2e")
+"""Those that take both sides of a request. Each side knows the others by itself."""
 
 
 def join(prefill: Sequence[Request], decode: Sequence[Request]) -> list[Request]:
@@ -92,4 +95,7 @@ class Service:
             phases["handover"] = back["ttft"]
         if "ttft" in front:
             phases |= {phase: Sum(front["ttft"], back[phase]) for phase in ("ttft", "e2e") if phase in back}
-        return phases | observe_requests("", self.requests).phases() if self.joined else phases
+        for phase in JOINED_PHASES if self.joined else ():
+            if values := [value for value in map(attrgetter(phase), self.requests) if value is not None]:
+                phases[phase] = Sketch.of(values)
+        return phases

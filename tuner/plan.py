@@ -18,6 +18,7 @@ DEFAULT_BUDGET, DEFAULT_CAP = (128, 16384), (8, 1024)
 MAX_REPLICAS = 1024
 SAMPLE_REQUESTS = 4000
 TRIALS = 100
+DEFAULT_HEADROOM = 0.15
 FINALISTS = 3
 # The search aims this far under each target, for what the twin does not know.
 AIM = 0.95
@@ -109,13 +110,17 @@ class Planner:
             and _gpus(spaces, counts) <= (self.spec.gpus.max or math.inf)
         )
 
+    @property
+    def _headroom(self) -> float:
+        return DEFAULT_HEADROOM if self.spec.headroom is None else self.spec.headroom
+
     def _option(self, spaces: Sequence[Space]) -> Option:
         objectives = self.spec.objectives.all()
         found = search(Ladder(self.profile, self.sample, tightened(objectives, AIM)), spaces, self.trials, self.seed)
         found = found or search(Ladder(self.profile, self.sample, objectives), spaces, self.trials // 3, self.seed)
         per_gpu = found[0].per_gpu if found else 0.0
         # Without room for the headroom, meeting the SLO at the trace's own load still counts.
-        for load in (1 + self.spec.headroom, 1.0):
+        for load in (1 + self._headroom, 1.0):
             sized = [layout for each in found[:FINALISTS] if (layout := self._sized(each, spaces, load))]
             if sized:
                 return self._finished(min(sized, key=lambda layout: _gpus(spaces, _counts(layout))), spaces, per_gpu)
@@ -127,7 +132,7 @@ class Planner:
         now, gpus = self.ratios(layout), _gpus(spaces, _counts(layout))
         if max(now.values()) > 1:
             return Option(layout, False, gpus, None, binding(now), per_gpu, now)
-        good, bad = 1.0, 1 + max(self.spec.headroom, 0.05)
+        good, bad = 1.0, 1 + max(self._headroom, 0.05)
         while bad < 1e4 and self._holds(layout, bad):
             good, bad = bad, bad * bad
         while bad / good > 1.02:

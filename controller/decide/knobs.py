@@ -3,26 +3,27 @@
 from collections import Counter
 
 from phasetune.controller.decide.fleet import SetKnobs, Trouble
+from phasetune.controller.decide.learning import WORTHWHILE_GAIN, combined, gain
 from phasetune.controller.decide.schedules import frozen
 from phasetune.controller.decide.situation import Journal, Situation
 from phasetune.controller.decide.state import Failure, Option, PoolState, Study, Trial, Tuning
+from phasetune.controller.decide.study import SOLID_REQUESTS
 from phasetune.controller.decide.trial import SETTLE_SECONDS, Ruling, rule
 from phasetune.knobs import Knobs
 from phasetune.observation import Observation
 from phasetune.tuner.capacity import STABLE_QUEUE, binding
 from phasetune.units import format_duration
 
-WORTHWHILE_GAIN = 1.1
-SOLID_REQUESTS = 1000
-"""While nothing is broken, a study of fewer must be confirmed by the next."""
+TIGHT = 0.15
+"""With less room than this, better knobs are worth having even if they free no replica."""
 CONFIRM_SECONDS = 150.0
 """A pod annotation can take a kubelet sync period to arrive."""
 REMEMBER_SECONDS = {"rollback": 3600.0, "inconclusive": 1200.0}
+SECOND_CHANCE_SECONDS, GRUDGE_SECONDS = 600.0, 6 * 3600.0
+"""Knobs that were rolled back on few requests are tried again sooner, but only once in the longer time."""
 SIMILAR = 1.25
 COOLDOWN_SECONDS = 120.0
 FORMER_IDENTITIES = 2
-# Each study sees a few minutes of traffic, so a new capacity counts only in part.
-STUDY_WEIGHT = 0.4
 
 
 def follow_identity(situation: Situation, state: PoolState, journal: Journal) -> PoolState:
@@ -45,28 +46,14 @@ def follow_identity(situation: Situation, state: PoolState, journal: Journal) ->
     )
 
 
-def _gain(study: Study) -> float:
-    return study.best.capacity / study.current.capacity if study.current.capacity else float(1e9 * study.best.capacity)
-
-
 def _similar(first: Knobs, second: Knobs) -> bool:
     pairs = ((first.token_budget, second.token_budget), (first.batch_cap, second.batch_cap))
     return all(1 / SIMILAR <= a / b <= SIMILAR for a, b in pairs)
 
 
-def adopt_study(situation: Situation, state: PoolState, study: Study, journal: Journal) -> PoolState:
-    last = state.tuning.study
-    if last and last.goal == study.goal and last.current.knobs == study.current.knobs:
-        budgets = [each.best.knobs.token_budget - each.current.knobs.token_budget for each in (last, study)]
-        study = study.but(confirmed=_gain(last) >= WORTHWHILE_GAIN and budgets[0] * budgets[1] >= 0)
-        if (
-            study.current.capacity
-            and last.current.capacity
-            and 2 / 3 < study.work_per_request / last.work_per_request < 1.5
-        ):
-            factor = (last.current.capacity / study.current.capacity) ** (1 - STUDY_WEIGHT)
-            current, best = (o.but(capacity=round(o.capacity * factor, 5)) for o in (study.current, study.best))
-            study = study.but(current=current, best=best)
+def adopt_study(situation: Situation, state: PoolState, new: Study, journal: Journal) -> PoolState:
+    if (study := combined(state.tuning.study, new)) is None:
+        return state
     rates = [f"{option.capacity / study.work_per_request:.3g}" for option in (study.current, study.best)]
     journal.record(
         situation.pool.name,
@@ -116,14 +103,14 @@ def _why_change(situation: Situation, study: Study) -> str | None:
     if not best.capacity or (best.worst > 1 and not situation.scales):
         # Towards an SLO that cannot be met, only a large step is worth taking.
         return relief if missed < missed_now or best.worst <= current.worst / 2 else None
-    if _gain(study) < WORTHWHILE_GAIN:
+    if gain(study) < WORTHWHILE_GAIN:
         return None
     if current.worst > 1 and best.worst < current.worst and situation.verdict.status != "met":
         return relief
-    tight = current.capacity < study.load * (1 + situation.spec.headroom)
+    tight = current.capacity < study.load * (1 + max(situation.spec.headroom or 0.0, TIGHT))
     could_shrink = situation.scales and situation.view.desired > (situation.pool.replicas.min or 1)
-    if (tight or could_shrink) and (study.confirmed or (_gain(study) >= 1.3 and study.requests >= SOLID_REQUESTS)):
-        return f"a replica would carry {_gain(study) - 1:.0%} more load" if current.capacity else relief
+    if (tight or could_shrink) and (study.confirmed or (gain(study) >= 1.3 and study.requests >= SOLID_REQUESTS)):
+        return f"a replica would carry {gain(study) - 1:.0%} more load" if current.capacity else relief
     return None
 
 
@@ -211,13 +198,16 @@ def advance_trial(situation: Situation, state: PoolState, seen: Observation | No
     journal.record(name, ruling.outcome, f"{trial.knobs}: {ruling.reason}", **ruling.evidence)
     if ruling.outcome == "promote":
         tuning = state.tuning.but(knobs=trial.knobs, study=study.but(current=study.best, confirmed=False))
+        state = state.but(scaling=state.scaling.but(floor=0))  # It was what the old knobs needed.
     else:
-        tuning = _failed(state.tuning, trial.knobs, now, REMEMBER_SECONDS[ruling.outcome])
+        again = any(_similar(failure.knobs, trial.knobs) for failure in state.tuning.failures)
+        seconds = SECOND_CHANCE_SECONDS if ruling.hasty and not again else REMEMBER_SECONDS[ruling.outcome]
+        tuning = _failed(state.tuning, trial.knobs, now, seconds)
     return state.but(tuning=tuning, trial=None, knobs_changed_at=now)
 
 
 def _failed(tuning: Tuning, knobs: Knobs, now: float, seconds: float) -> Tuning:
-    kept = [failure for failure in tuning.failures if failure.until > now]
+    kept = [failure for failure in tuning.failures if failure.until > now - GRUDGE_SECONDS]
     return tuning.but(failures=(*kept[-7:], Failure(knobs=knobs, until=now + seconds)))
 
 

@@ -3,22 +3,18 @@
 import math
 from dataclasses import dataclass, replace
 
+from phasetune.controller.decide import floors
 from phasetune.controller.decide.demand import measure, work
 from phasetune.controller.decide.fleet import Trouble
+from phasetune.controller.decide.need import STABLE_SECONDS, backlog, lowest_step, provision, waiting
 from phasetune.controller.decide.schedules import scheduled_minimum
 from phasetune.controller.decide.situation import RECENT_SECONDS, Situation
 from phasetune.controller.decide.state import PoolState, Scaling, Study
-from phasetune.tuner.forecast import forecast
 from phasetune.tuner.verdict import Verdict, missed_share
 
-HISTORY_SECONDS = 900.0
+HISTORY_SECONDS = 1800.0
 SAMPLE_GAP_SECONDS = 14.0
-STABLE_SECONDS = 300.0
-"""A scale-down provides for the highest need of this long."""
 LASTING_BREACH_SECONDS = 40.0
-BREACH_FLOOR_SECONDS = 900.0
-BACKLOG_SECONDS = 120.0
-"""In which a queue is to be worked off."""
 CALM_RATIO, CALM_SECONDS = 0.5, 600.0
 DEFAULT_MAX_REPLICAS = 16
 """Where the SLO limits neither replicas nor GPUs."""
@@ -64,6 +60,8 @@ def observe(situation: Situation, scaling: Scaling, window: Verdict | None) -> S
     calm = not situation.blind and not broken and (idle or all(0 < c.ratio < CALM_RATIO for c in verdict.checks))
     return _follow_others(situation, scaling).but(
         demand=tuple(history),
+        ready=len(situation.ready),
+        grew_at=now if len(situation.ready) > scaling.ready else scaling.grew_at,
         breached_since=(scaling.breached_since or now) if broken else None,
         calm_since=(scaling.calm_since or now) if calm else None,
     )
@@ -110,37 +108,32 @@ def with_advised_knobs(situation: Situation, state: PoolState) -> int | None:
     study = state.tuning.study
     if not (state.advice and study and study.fits and study.best.capacity and state.scaling.demand):
         return None
-    loads = [(sample.time, sample.rate * work(study.profile, sample)) for sample in state.scaling.demand]
-    need = forecast(loads, situation.view.startup_seconds) * (1 + situation.spec.headroom) / study.best.capacity
-    return limited(situation, state.scaling, Wish(math.ceil(need) + situation.pool.spare_replicas, "")).replicas
+    need = provision(situation, state.scaling.demand, study).ample / study.best.capacity
+    return limited(situation, state, Wish(math.ceil(need) + situation.pool.spare_replicas, "")).replicas
 
 
 def _modelled(situation: Situation, state: PoolState, study: Study) -> Wish:
-    view, now, headroom = situation.view, situation.now, 1 + situation.spec.headroom
+    view, demand = situation.view, state.scaling.demand
     # Better knobs come sooner than new pods do, so while they are on trial they hold back a scale-up.
     hoped = max(study.current.capacity, study.best.capacity if state.trial else 0.0)
     if not hoped:
         return Wish(view.desired, "more replicas would not help: these knobs miss the SLO at any load", view.desired)
-    loads = [(sample.time, sample.rate * work(study.profile, sample)) for sample in state.scaling.demand]
-    waiting = view.router_waiting + sum(
-        waits[-1] for each in situation.seen.values() if (waits := each.gauge("waiting"))
-    )
-    backlog = waiting * work(study.profile, state.scaling.demand[-1]) / BACKLOG_SECONDS
-    expected = forecast(loads, view.startup_seconds)
+    loads, each = provision(situation, demand, study), work(study.profile, demand[-1])
+    queued, extra = view.router_waiting + waiting(situation), backlog(situation, loads, each)
     # Replicas that do not serve are made up for, but only a few: if all new pods fail, more of them will not help.
     spare = situation.pool.spare_replicas + min(len(situation.hung) + view.stuck, 2)
-    need = (expected * headroom + backlog) / hoped + spare
-    rate, carried = (load / work(study.profile, state.scaling.demand[-1]) for load in (expected, hoped))
-    reason = f"{rate:.3g} requests/s expected, {waiting:.0f} waiting, and a replica carries {carried:.3g}"
-    # Half of the headroom may be used up before a scale-up, so that noise alone does not cause one.
-    if (need - spare) * (1 + situation.spec.headroom / 2) / headroom + spare > view.desired:
+    need = (loads.ample + extra) / hoped + spare
+    reason = (
+        f"{loads.expected / each:.3g} requests/s expected and {loads.ample / each:.3g} provided for, "
+        f"{queued:.0f} waiting, and a replica carries {hoped / each:.3g}"
+    )
+    if (loads.least + extra) / hoped + spare > view.desired:
         return Wish(min(math.ceil(need), max(2 * view.desired, view.desired + 4)), reason, need)
-    if not study.current.capacity or now - max(loads[0][0], state.scaling.raised_at) < STABLE_SECONDS:
+    if not study.current.capacity or situation.now - max(demand[0].time, state.scaling.raised_at) < STABLE_SECONDS:
         return Wish(view.desired, reason, need)
-    recent = [forecast(loads[: index + 1], 0.0) for index, (time, _) in enumerate(loads) if time > now - STABLE_SECONDS]
-    peak = max(expected, *recent) * headroom / study.current.capacity + spare
-    lowest = view.desired - max(1, view.desired // 4)
-    return Wish(min(view.desired, max(math.ceil(peak), lowest)), reason, need)
+    room = floors.WARY_ROOM if situation.now < state.scaling.wary_until else 1.0
+    peak = (room * loads.lately + extra) / study.current.capacity + spare
+    return Wish(min(view.desired, max(math.ceil(peak), lowest_step(view.desired, peak))), reason, need)
 
 
 def _measured(situation: Situation, scaling: Scaling) -> Wish:
@@ -175,7 +168,9 @@ def _cure(situation: Situation, state: PoolState) -> Wish | None:
     only_missed = bool(missed_share(situation.service)) and not any(
         check.estimate and check.estimate.value > check.objective.target for check in situation.verdict.checks
     )
-    if not crowded and (state.trial or only_missed or not study or not study.current.capacity):
+    # A replica that was lost explains a mild breach, until a minute has been measured with its successor.
+    mending = len(situation.ready) + view.stuck < view.desired or situation.now - scaling.grew_at < 1.5 * RECENT_SECONDS
+    if not crowded and (state.trial or only_missed or mending or not study or not study.current.capacity):
         return None
     more = max(1, math.ceil(view.desired * (0.25 if crowded else 0.08)))
     return Wish(
@@ -204,16 +199,16 @@ def _keeps(situation: Situation, state: PoolState) -> str | None:
     return _unsafe(situation, state)
 
 
-def limited(situation: Situation, scaling: Scaling, wanted: Wish) -> Wish:
+def limited(situation: Situation, state: PoolState, wanted: Wish) -> Wish:
     low, high = replica_bounds(situation)
-    now, name = situation.now, situation.pool.name
-    floors = [
-        (min(scaling.floor, situation.view.desired) * (now < scaling.floor_until), "a recent breach needed this many"),
+    scaling, now, name = state.scaling, situation.now, situation.pool.name
+    minimums = [
+        (floors.breach_floor(situation, state), "a recent breach or near miss needed this many"),
         (scaling.manual_floor * (now < scaling.manual_until), "a manual scale-up holds for an hour"),
         (scheduled_minimum(situation.spec, name, now, situation.view.startup_seconds), "a schedule raises the minimum"),
         (low, "the pool's minimum"),
     ]
-    floor, reason = max(floors)
+    floor, reason = max(minimums)
     if wanted.replicas < floor:
         wanted = replace(wanted, replicas=floor, reason=reason)
     if wanted.replicas > high:

@@ -62,6 +62,13 @@ class Study(Stored):
     best: Option
     confirmed: bool = False
     """The study before it found a gain in the same direction."""
+    weight: int = 0
+    """Requests behind the capacities, those of earlier studies included as they fade."""
+    scatter: float = 0.0
+    """By what share the capacity has differed from study to study."""
+    searched_at: float = 0.0
+    searched_work: float = 0.0
+    """When `best` was searched for, and the work per request then. Studies in between only weigh it again."""
 
 
 class Trial(Stored):
@@ -104,12 +111,18 @@ class Scaling(Stored):
     changed_at: float = 0.0
     floor: int = 0
     floor_until: float = 0.0
-    """A count that a breach showed to be needed."""
+    floor_load: float = 0.0
+    """A count that a breach showed to be needed, and at what load."""
+    ready: int = 0
+    grew_at: float = 0.0
+    """When the number of ready replicas last rose."""
     seen: int | None = None
     asked: int | None = None
     """Since the last tick."""
     acted_at: float = 0.0
     raised_at: float = 0.0
+    wary_until: float = 0.0
+    """A scale-down had to be taken back, so the next one needs more room."""
     replaced: int | None = None
     """The count before phasetune's last change."""
     manual_floor: int = 0

@@ -1,10 +1,13 @@
 """A study: fit the twin to a pool's latest evidence, and search it for better knobs. Slow, so it runs off the loop."""
 
 import math
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
+from statistics import fmean, harmonic_mean, median_low
 
-from phasetune.controller.decide.demand import measure, work
+from phasetune.controller.decide.demand import work
 from phasetune.controller.decide.situation import Situation
 from phasetune.controller.decide.state import Demand, Option, PoolState, Study
 from phasetune.errors import InputError
@@ -12,15 +15,15 @@ from phasetune.knobs import Knobs
 from phasetune.observation import Observation
 from phasetune.slo import Objective, Pool
 from phasetune.tuner.calibrate import calibrate, observed_traits
-from phasetune.tuner.capacity import Ladder, tightened
-from phasetune.tuner.evidence import Run, observed_workload
+from phasetune.tuner.capacity import Ladder, gpu_seconds, tightened
+from phasetune.tuner.evidence import Run, observed_workload, slowness
 from phasetune.tuner.plan import DEFAULT_BUDGET, DEFAULT_CAP
 from phasetune.tuner.predict import REACH_FACTOR
-from phasetune.tuner.profile import Profile
+from phasetune.tuner.profile import EngineTraits, Profile, StepCost
 from phasetune.tuner.search import Space, compromise, search
-from phasetune.tuner.twin.simulate import longest_request, one_pool
+from phasetune.tuner.twin.simulate import Layout, longest_request, one_pool
 from phasetune.tuner.verdict import mean_wait
-from phasetune.tuner.workload import Workload, chained
+from phasetune.tuner.workload import Workload, chained, evened
 
 EVIDENCE_SECONDS = 300.0
 MIN_EVIDENCE_SECONDS = 50.0
@@ -29,14 +32,21 @@ REPLICAS_READ = (3, 48)
 """At least and at most: as many as it takes to fill a sample."""
 REPLICAS_FITTED = 3
 PERIOD_SECONDS, BREACH_PERIOD_SECONDS = 300.0, 120.0
+SEARCH_PERIOD_SECONDS = 1800.0
 DRIFT = 1.3
+SOLID_REQUESTS = 1000
+"""A study of fewer is not built on: the next one searches again, and must agree unless something is broken."""
 SAMPLE_REQUESTS = 2000
+WEIGHED_REQUESTS = 6000
+"""The search ranks settings on a sample. The capacity that sizes the pool is taken on more, if there are more."""
 TRIALS = 18
-AIM = 0.92
+AIM = 0.96
 """The search aims this far under each target, for noise that the twin lacks and for the way to the client."""
 COMPROMISE_ROOM = 1.4
 """Chasing an objective that cannot be met must not leave the others on their edge, so they must hold at this load."""
 MAX_FIT_ERROR = 0.3
+ODD_PACE = 1.12
+"""A replica this much slower or faster than the others is left out of the fit."""
 BACKLOG_SECONDS = 5.0
 UNKNOWN_KV_TOKENS = 10**7
 
@@ -57,6 +67,10 @@ class StudyOrder:
     """The launch values, where knobs can move live."""
     scales: bool
     time: float
+    cost: StepCost | None = None
+    """That of the last twin that fitted, to start from."""
+    earlier: Study | None = None
+    """The last study, if its best knobs still stand and need only be weighed again."""
 
 
 def order_study(situation: Situation, state: PoolState) -> StudyOrder | None:
@@ -64,13 +78,23 @@ def order_study(situation: Situation, state: PoolState) -> StudyOrder | None:
     study, now, knobs = state.tuning.study, situation.now, situation.in_force()
     if state.trial or knobs is None or situation.view.rolling:
         return None
-    since = now - state.study_asked_at
+    since, earlier = now - state.study_asked_at, None
     if study is None or study.goal != situation.goal or study.current.knobs != knobs:
         due = since >= MIN_EVIDENCE_SECONDS / 2
     else:
-        shape = work(study.profile, state.scaling.demand[-1]) / study.work_per_request if state.scaling.demand else 1
-        urgent = situation.verdict.status == "broken" or not 1 / DRIFT < shape < DRIFT
+        samples = state.scaling.demand[-3:]
+        each = fmean(work(study.profile, sample) for sample in samples) if samples else study.work_per_request
+        broken, sound = situation.verdict.status == "broken", study.fits and study.requests >= SOLID_REQUESTS
+        # A first study rests on one minute, which is short for long requests.
+        young = not sound and now - (state.scaling.demand[0].time if samples else now) < PERIOD_SECONDS
+        urgent = broken or young or _drifted(each, study.work_per_request)
         due = since >= (BREACH_PERIOD_SECONDS if urgent else PERIOD_SECONDS)
+        stale = now - study.searched_at >= (PERIOD_SECONDS if broken else SEARCH_PERIOD_SECONDS)
+        earlier = (
+            study
+            if sound and study.current.capacity and not stale and not _drifted(each, study.searched_work)
+            else None
+        )
     seconds = min(EVIDENCE_SECONDS, now - state.knobs_changed_at)
     fit = [
         replica.name
@@ -80,6 +104,9 @@ def order_study(situation: Situation, state: PoolState) -> StudyOrder | None:
     ]
     if not due or not fit or seconds < MIN_EVIDENCE_SECONDS:
         return None
+    # Studies start at varying replicas, so that a slow one counts for its share of the pool.
+    turn = zlib.crc32(str(int(now)).encode()) % len(fit)
+    fit = fit[turn:] + fit[:turn]
     live = situation.live(fit[0])
     each = seconds * (situation.service.front.total("finished") or 0) / situation.service.front.seconds
     wanted = min(max(math.ceil(SAMPLE_REQUESTS / max(each, 1)), REPLICAS_READ[0]), REPLICAS_READ[1])
@@ -95,7 +122,13 @@ def order_study(situation: Situation, state: PoolState) -> StudyOrder | None:
         ceiling=live.ceiling if live else None,
         scales=situation.scales,
         time=now,
+        cost=study.profile.cost if study and study.fits else None,
+        earlier=earlier,
     )
+
+
+def _drifted(work_now: float, work_then: float) -> bool:
+    return not work_then / DRIFT < work_now < work_then * DRIFT
 
 
 def run_study(order: StudyOrder, observations: Sequence[Observation]) -> Study:
@@ -103,27 +136,48 @@ def run_study(order: StudyOrder, observations: Sequence[Observation]) -> Study:
     if any(each.engine and each.engine.ranks > 1 for each in observations):
         raise InputError("several engines share one endpoint, and the twin models one; scaling follows measurements")
     loads = [(each, load) for each in observations if not each.problem and (load := observed_workload(each)[0])]
-    demand = measure([each for each, _ in loads], order.time, order.seconds + 60)
-    if (
-        demand is None
-        or sum(len(load) for _, load in loads) < MIN_REQUESTS
-        or not all(load.seconds for _, load in loads)
-    ):
+    if sum(len(load) for _, load in loads) < MIN_REQUESTS or not all(e.seconds and load.seconds for e, load in loads):
         raise InputError(f"fewer than {MIN_REQUESTS} requests to learn from")
     loads.sort(key=lambda pair: -len(pair[1]))
     busiest = loads[0][0]
     traits = observed_traits(busiest, (busiest.engine and busiest.engine.kv_tokens) or UNKNOWN_KV_TOKENS)
-    # Step times are cheap to fit, and pooling them evens out the replicas.
-    runs = [
-        Run(each, order.knobs, windowed=True) for each, _ in loads[:REPLICAS_FITTED] if each is busiest or each.steps
-    ]
-    profile = calibrate(runs, traits, with_alternatives=False)
+    profile, slower = _fitted(order, [each for each, _ in loads[:REPLICAS_FITTED]], traits)
     fits = all(profile.fit_error.get(each.phase, 0.0) <= MAX_FIT_ERROR for each in order.objectives)
     # A replay starts on an empty engine, so it cannot show a backlog. Step times are not affected by one.
-    fits = fits or (profile.evidence == ("live",) and mean_wait(busiest) > BACKLOG_SECONDS)
-    workload = chained([load for _, load in loads])
-    sample = workload.share(1, SAMPLE_REQUESTS)
-    return _searched(order, profile, fits, sample, demand._replace(rate=workload.rate), len(workload))
+    behind = mean_wait(busiest) > BACKLOG_SECONDS and not fits
+    fits = fits or (behind and profile.evidence == ("live",))
+    own = [load for _, load in loads]
+    # The forecast provides for swings from minute to minute, so capacity must not allow for them a second time.
+    even = evened(own, [_first_arrival(*pair) for pair in loads], [gpu_seconds(profile, load) for load in own])
+    study = _searched(order, profile, fits, chained(own), chained(even))
+    current, best = (each.but(capacity=round(each.capacity / slower, 5)) for each in (study.current, study.best))
+    # Behind a backlog the requests that finish are not those that arrive, so they count for little.
+    return study.but(current=current, best=best, requests=MIN_REQUESTS if behind else study.requests)
+
+
+def _fitted(order: StudyOrder, observations: list[Observation], traits: EngineTraits) -> tuple[Profile, float]:
+    """The twin of a typical replica, and by what factor these replicas are slower than it on average."""
+
+    def fit(engines: list[Observation]) -> Profile:
+        runs = [Run(each, order.knobs, windowed=True) for each in engines]
+        return calibrate(runs, traits, with_alternatives=False, earlier=order.cost)
+
+    # Step times are cheap to fit, and pooling them evens out the replicas.
+    engines = [each for each in observations if each is observations[0] or each.steps]
+    profile = fit(engines)
+    paces = [(pace, each) for each in engines if (pace := slowness(profile, each))]
+    if len(paces) < 2:
+        return profile, 1.0
+    typical = median_low(pace for pace, _ in paces)
+    alike = [each for pace, each in paces if 1 / ODD_PACE < pace / typical < ODD_PACE]
+    if len(alike) == len(paces):
+        return profile, 1.0
+    return fit(alike), max(1.0, harmonic_mean([pace / typical for pace, _ in paces]))
+
+
+def _first_arrival(observation: Observation, load: Workload) -> float:
+    """A workload ends about when its observation does."""
+    return max(interval.end or 0.0 for interval in observation.intervals) - load.seconds
 
 
 def _space(order: StudyOrder, profile: Profile, fits: bool, sample: Workload) -> Space:
@@ -148,22 +202,34 @@ def _space(order: StudyOrder, profile: Profile, fits: bool, sample: Workload) ->
     )
 
 
-def _searched(
-    order: StudyOrder, profile: Profile, fits: bool, sample: Workload, demand: Demand, requests: int
-) -> Study:
+def _searched(order: StudyOrder, profile: Profile, fits: bool, seen: Workload, even: Workload) -> Study:
+    sample, steady = seen.share(1, SAMPLE_REQUESTS), even.share(1, SAMPLE_REQUESTS)
+    whole = even.share(1, min(max(len(even), SAMPLE_REQUESTS), WEIGHED_REQUESTS))
+    means = (float(each.mean()) for each in (whole.prompt, whole.cached, whole.output))
+    demand = Demand(order.time, seen.rate, *means)
     space, per_request = _space(order, profile, fits, sample), work(profile, demand)
     exact = Ladder(profile, sample, order.objectives)
-    aimed = Ladder(profile, sample, tightened(order.objectives, AIM))
-    found = search(aimed, [space], TRIALS)
-    if not found:
-        aimed = exact
-        found = search(exact, [space], TRIALS // 2)
+    aims = tightened(order.objectives, AIM)
+
+    @cache
+    def capacity(knobs: Knobs) -> float:
+        near = order.earlier.current.capacity / per_request if order.earlier else 0.0
+        return Ladder(profile, whole, aims).capacity(one_pool(knobs), near=near)
 
     def option(knobs: Knobs) -> Option:
         ratios = {name: round(ratio, 3) for name, ratio in exact.at(one_pool(knobs), demand.rate).items()}
-        return Option(knobs=knobs, capacity=round(aimed.capacity(one_pool(knobs)) * per_request, 5), ratios=ratios)
+        return Option(knobs=knobs, capacity=round(capacity(knobs) * per_request, 5), ratios=ratios)
 
-    best = found[0].layout if found else None
+    earlier = order.earlier if fits and order.earlier and space.holds(order.earlier.best.knobs) else None
+    if earlier and capacity(earlier.best.knobs):
+        best: Layout | None = one_pool(earlier.best.knobs)
+    else:
+        earlier, found = None, search(Ladder(profile, steady, aims), [space], TRIALS)
+        if not found:
+            aims = list(order.objectives)
+            capacity.cache_clear()
+            found = search(Ladder(profile, steady, aims), [space], TRIALS // 2)
+        best = found[0].layout if found else None
     if best is None or (not order.scales and max(exact.at(best, demand.rate).values()) > 1):
         # No replica will come to help, so what counts is the best for this load.
         best, _ = compromise(lambda layout: exact.at(layout, demand.rate * COMPROMISE_ROOM), [space], [1], TRIALS)
@@ -175,9 +241,11 @@ def _searched(
         goal=order.goal,
         profile=profile,
         fits=fits,
-        requests=requests,
+        requests=len(seen),
         load=round(demand.rate * per_request, 5),
         work_per_request=per_request,
         current=current,
         best=chosen,
+        searched_at=earlier.searched_at if earlier else order.time,
+        searched_work=earlier.searched_work if earlier else per_request,
     )

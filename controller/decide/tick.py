@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from phasetune.controller.decide import knobs, replicas
+from phasetune.controller.decide import floors, knobs, replicas
 from phasetune.controller.decide.assess import Assessment
 from phasetune.controller.decide.fleet import Action, Fleet, SetKnobs, SetReplicas, Trouble
 from phasetune.controller.decide.situation import Journal, Situation, pool_objectives
 from phasetune.controller.decide.state import Decision, PoolState, State, Study
 from phasetune.controller.decide.study import StudyOrder, order_study
+from phasetune.knobs import Knobs
 from phasetune.observation import Observation
 from phasetune.slo import Spec
 
@@ -36,10 +37,12 @@ class Outcome:
     decisions: list[Decision]
     troubles: list[Trouble]
     studies: list[StudyOrder]
+    in_force: dict[str, Knobs | None] = field(default_factory=dict)
+    """By pool: the knobs that most replicas run, a trial aside."""
     final: bool = False
 
 
-def situations(spec: Spec, inputs: Inputs, now: float) -> dict[str, Situation]:
+def _situations(spec: Spec, inputs: Inputs, now: float) -> dict[str, Situation]:
     handover = inputs.assessment.phases.get("handover", {}).get("p90", 0.0)
     longest = inputs.assessment.phases.get("e2e", {}).get("p99", 0.0)
     return {
@@ -62,7 +65,7 @@ def decide(spec: Spec, inputs: Inputs, state: State, now: float) -> Outcome:
     journal = Journal(now, dict(state.said))
     journal.troubles += inputs.fleet.troubles
     _note_verdict(inputs.assessment, journal)
-    seen = situations(spec, inputs, now)
+    seen = _situations(spec, inputs, now)
     pools: dict[str, PoolState] = {}
     actions: list[Action] = []
     orders = []
@@ -74,13 +77,15 @@ def decide(spec: Spec, inputs: Inputs, state: State, now: float) -> Outcome:
             orders.append(order)
             pools[name] = pool.but(study_asked_at=now)
     if spec.mode != "Observe":
-        actions += _scale(spec, seen, pools, journal)
+        pools, scalings = _scale(spec, seen, pools, journal)
+        actions += scalings
     # Studies are frequent, and what came of them shows in the decisions that follow.
     kept = [*state.decisions, *(each for each in journal.decisions if each.kind != "study")][-KEPT_DECISIONS:]
     said = {topic: gist for topic, gist in journal.said.items() if topic.partition("/")[0] in ("", *pools)}
-    return Outcome(
-        state.but(pools=pools, decisions=tuple(kept), said=said), actions, journal.decisions, journal.troubles, orders
-    )
+    on_trial = {name: pool.trial.replica for name, pool in pools.items() if pool.trial}
+    in_force = {name: each.in_force(on_trial.get(name)) or each.in_force() for name, each in seen.items()}
+    state = state.but(pools=pools, decisions=tuple(kept), said=said)
+    return Outcome(state, actions, journal.decisions, journal.troubles, orders, in_force)
 
 
 def _note_verdict(assessment: Assessment, journal: Journal) -> None:
@@ -121,6 +126,7 @@ def _tune(situation: Situation, state: PoolState, inputs: Inputs, journal: Journ
             state = knobs.adopt_study(situation, state, result, journal)
     state = knobs.advance_trial(situation, state, inputs.trials.get(name), journal)
     state = knobs.heed_watchdog(situation, state, journal)
+    state = floors.heed_strain(situation, state)
     if situation.spec.mode == "Observe":
         return state
     _report_limits(situation, state, journal)
@@ -147,10 +153,11 @@ def _report_limits(situation: Situation, state: PoolState, journal: Journal) -> 
         journal.drop(name, "limits")
 
 
-def _scale(spec: Spec, seen: dict[str, Situation], pools: dict[str, PoolState], journal: Journal) -> list[SetReplicas]:
-    """Updates `pools` in place."""
+def _scale(
+    spec: Spec, seen: dict[str, Situation], pools: dict[str, PoolState], journal: Journal
+) -> tuple[dict[str, PoolState], list[SetReplicas]]:
     free = {name: replicas.wish(situation, pools[name]) for name, situation in seen.items()}
-    wishes = {name: replicas.limited(seen[name], pools[name].scaling, each) for name, each in free.items()}
+    wishes = {name: replicas.limited(seen[name], pools[name], each) for name, each in free.items()}
     # A pool that phasetune does not scale takes its GPUs first.
     fixed = [name for name, situation in seen.items() if situation.view.scalable and not situation.scales]
     taken = sum(seen[name].view.desired * seen[name].view.gpus_per_replica for name in fixed)
@@ -161,7 +168,7 @@ def _scale(spec: Spec, seen: dict[str, Situation], pools: dict[str, PoolState], 
         movable = replicas.share_out(
             movable, seen, available - taken, f"the cluster has room for {available} GPUs", firm=False
         )
-    actions = []
+    after, actions = {}, []
     for name, wanted in (wishes | movable).items():
         situation, desired = seen[name], seen[name].view.desired
         advised = replicas.with_advised_knobs(situation, pools[name])
@@ -174,17 +181,15 @@ def _scale(spec: Spec, seen: dict[str, Situation], pools: dict[str, PoolState], 
         elif situation.acts and situation.scales and not rival and not (situation.pause and wanted.replicas < desired):
             journal.record(name, "scale", f"{desired} to {wanted.replicas} replicas: {wanted.reason}", **evidence)
             actions.append(SetReplicas(name, wanted.replicas, desired))
-            scaling = scaling.but(asked=wanted.replicas, replaced=desired, changed_at=journal.now, acted_at=journal.now)
-            scaling = scaling.but(raised_at=journal.now) if wanted.replicas > desired else scaling
-            if wanted.replicas > desired and free[name].for_breach:
-                scaling = scaling.but(floor=wanted.replicas, floor_until=journal.now + replicas.BREACH_FLOOR_SECONDS)
+            state = pools[name].but(scaling=scaling)
+            scaling = floors.carried_out(situation, state, wanted.replicas, free[name].for_breach)
         else:
             reason = f"{wanted.replicas} replicas instead of {desired}: {wanted.reason}"
             reason += f"; with the recommended knobs, {advised} would do" if advised else ""
             journal.note(name, "replicas", str(wanted.replicas), "recommend", reason, **evidence)
-        pools[name] = pools[name].but(scaling=scaling)
+        after[name] = pools[name].but(scaling=scaling)
     # Scale-downs come first, so that the pools together never ask for more than the limit.
-    return sorted(actions, key=lambda action: action.replicas - action.seen)
+    return {name: after[name] for name in pools}, sorted(actions, key=lambda action: action.replicas - action.seen)
 
 
 def _available_gpus(seen: dict[str, Situation], journal: Journal) -> int | None:

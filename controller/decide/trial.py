@@ -25,6 +25,7 @@ SAMPLES_TO_JUDGE, SAMPLES_AT_TIMEOUT, SAMPLES_FOR_HARM = 10, 3, 1.5
 BETTER, WORSE, HARM = 0.9, 1.2, 1.6
 AS_PREDICTED = 1.25
 HARMFUL_WAIT_SECONDS = 3.0
+FEW_REQUESTS = 60
 
 
 @dataclass(frozen=True)
@@ -32,9 +33,11 @@ class Ruling:
     outcome: Literal["wait", "promote", "rollback", "inconclusive"]
     reason: str = ""
     evidence: dict[str, Any] = field(default_factory=dict)
+    hasty: bool = False
+    """It rests on so few requests that one very long one, still running and so not in the replay, may explain it."""
 
 
-def _enough(check: Check, multiple: float) -> bool:
+def enough(check: Check, multiple: float) -> bool:
     return check.count >= multiple / (1 - check.objective.quantile) - 1e-6
 
 
@@ -66,16 +69,17 @@ def rule(trial: Trial, study: Study, objectives: Sequence[Objective], seen: Obse
     def compared(check: Check) -> str:
         return f"{check}; the old knobs would have given {format_duration(before[check] * check.objective.target)}"
 
-    wait = mean_wait(seen)
-    if wait > HARMFUL_WAIT_SECONDS + HARM * max(old.mean_wait, new.mean_wait):
-        return Ruling("rollback", f"requests pile up, and wait {format_duration(wait)}", evidence)
+    wait, hasty = mean_wait(seen), len(workload) < FEW_REQUESTS
+    allowed = min((each.target for each in objectives if each.phase in ("ttft", "queue")), default=0.0)
+    if wait > max(HARMFUL_WAIT_SECONDS, allowed) + HARM * max(old.mean_wait, new.mean_wait):
+        return Ruling("rollback", f"requests pile up, and wait {format_duration(wait)}", evidence, hasty)
     for check in checks:
         # Trading slack in one objective for another that is missed worse is the point of a trial, not harm.
         harmed = check.ratio > max(WORSE, HARM * before[check], min(max(before.values()), HARM * promised[check]))
-        if harmed and check.status == "broken" and _enough(check, SAMPLES_FOR_HARM):
-            return Ruling("rollback", compared(check), evidence)
+        if harmed and check.status == "broken" and enough(check, SAMPLES_FOR_HARM):
+            return Ruling("rollback", compared(check), evidence, hasty)
     needed = SAMPLES_AT_TIMEOUT if out_of_time else SAMPLES_TO_JUDGE
-    if not checks or seconds < MIN_SECONDS or not all(_enough(check, needed) for check in checks):
+    if not checks or seconds < MIN_SECONDS or not all(enough(check, needed) for check in checks):
         return undecided
 
     worst, worst_before = max(checks, key=lambda check: check.ratio), max(checks, key=before.__getitem__)

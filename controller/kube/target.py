@@ -185,9 +185,13 @@ class KubeTarget:
 
 
 def _fitted(state: State, room: int) -> str:
-    """Gives up old decisions and then former identities, rather than let the status grow."""
+    """Gives up old decisions, then former identities and then old demand, rather than let the status grow."""
     forgetful = {name: pool.but(former={}) for name, pool in state.pools.items()}
-    for each in (state, state.but(decisions=state.decisions[-3:]), state.but(decisions=(), pools=forgetful)):
+    brief = {
+        name: pool.but(scaling=pool.scaling.but(demand=pool.scaling.demand[-40:])) for name, pool in forgetful.items()
+    }
+    smaller = [state.but(decisions=(), pools=pools) for pools in (forgetful, brief)]
+    for each in (state, state.but(decisions=state.decisions[-3:]), *smaller):
         if len(json.dumps(text := each.model_dump_json(by_alias=True, exclude_none=True))) <= room:
             break
     return text

@@ -106,11 +106,11 @@ def test_replicas_go_up_at_once_and_down_slowly_within_the_limits():
     def rate(time):
         return np.where((time > 300) & (time < 780), 30, 5)
 
-    bench = Bench(spec(EASY, mode="Apply", gpus={"max": 4}, pools=REPLICAS_ONLY), rate=rate, minutes=35)
+    bench = Bench(spec(EASY, mode="Apply", gpus={"max": 4}, pools=REPLICAS_ONLY), rate=rate, minutes=50)
     assert bench.run(5).replicas == 1
     assert bench.run(1.5).replicas == 4
     assert bench.run(10).replicas == 4
-    assert bench.run(18).replicas == 1
+    assert bench.run(33).replicas == 1
     assert max(action.replicas for action in bench.actions) == 4
 
 

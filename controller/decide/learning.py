@@ -1,0 +1,38 @@
+"""What is kept of a new study. Each sees a few minutes of traffic, so it is weighed with those before it."""
+
+import math
+
+from phasetune.controller.decide.state import Study
+from phasetune.controller.decide.study import PERIOD_SECONDS
+
+WORTHWHILE_GAIN = 1.05
+FULL_WEIGHT_REQUESTS = 3000
+FADE = 0.65
+"""Of the weight of all earlier studies, with each new one."""
+SAME_MIX = 1.5
+
+
+def gain(study: Study) -> float:
+    return study.best.capacity / study.current.capacity if study.current.capacity else float(1e9 * study.best.capacity)
+
+
+def combined(last: Study | None, study: Study) -> Study | None:
+    """None for a lone misfit after a twin that fitted: a few very long requests cause one by chance."""
+    own = min(study.requests, FULL_WEIGHT_REQUESTS)
+    if not last or last.goal != study.goal or last.current.knobs != study.current.knobs:
+        return study.but(weight=own)
+    if last.fits and not study.fits and study.time - last.time < 1.5 * PERIOD_SECONDS:
+        return None
+    budgets = [each.best.knobs.token_budget - each.current.knobs.token_budget for each in (last, study)]
+    study = study.but(weight=own, confirmed=gain(last) >= WORTHWHILE_GAIN and budgets[0] * budgets[1] >= 0)
+    same_mix = 1 / SAME_MIX < study.work_per_request / last.work_per_request < SAME_MIX
+    if not (same_mix and study.current.capacity and last.current.capacity and last.fits == study.fits):
+        return study.but(scatter=last.scatter)
+    weight, surprise = own + FADE * last.weight, math.log(study.current.capacity / last.current.capacity)
+    share = own / weight
+    factor = math.exp(-surprise * (1 - share))
+    current, best = (each.but(capacity=round(each.capacity * factor, 5)) for each in (study.current, study.best))
+    # A surprise tells of the traffic only as far as both sides of it were well founded.
+    telling = min(share, 1 - share)
+    scatter = math.sqrt((1 - telling) * last.scatter**2 + telling * surprise**2)
+    return study.but(current=current, best=best, weight=round(weight), scatter=round(scatter, 4))

@@ -1,0 +1,46 @@
+"""A sketch that keeps its samples until it is asked for a percentile.
+
+The loop merges thousands of small sketches in a virtual minute and reads few of them, so binning each at once would
+take most of the lab's time.
+"""
+
+import math
+from functools import cached_property
+
+import numpy as np
+
+from phasetune.distributions import GAMMA, Sketch
+from phasetune.tuner.workload import Floats
+
+_KEYS_PER_LOG = 1 / math.log(GAMMA)
+Part = tuple[Floats, Floats]
+"""Values and their weights."""
+
+
+class Samples(Sketch):
+    """Merges only with its own kind."""
+
+    def __init__(self, parts: list[Part], count: float) -> None:
+        self._parts, self.count = parts, count
+
+    @cached_property
+    def bins(self) -> dict[int, float]:  # type: ignore[override]
+        values, weights = map(np.concatenate, zip(*self._parts, strict=True))
+        keys = np.ceil(np.log(np.maximum(values, 1e-5)) * _KEYS_PER_LOG).astype(np.int64)
+        counts = np.bincount(keys - keys.min(), weights)
+        filled = np.flatnonzero(counts)
+        return dict(zip((filled + keys.min()).tolist(), counts[filled].tolist(), strict=True))
+
+    @property
+    def total(self) -> float:  # type: ignore[override]
+        return float(sum(values @ weights for values, weights in self._parts))
+
+    def copy(self) -> "Samples":
+        return Samples(self._parts.copy(), self.count)
+
+    def merge(self, other: Sketch) -> None:
+        if not isinstance(other, Samples):
+            raise TypeError("emulated samples do not merge with measured sketches")
+        self._parts += other._parts
+        self.count += other.count
+        vars(self).pop("bins", None)
