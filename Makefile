@@ -8,7 +8,7 @@ SOURCES := $(sort $(shell find core sources exporters tuner controller dashboard
 INSTALLED := .venv/installed-$(firstword $(shell echo $(SOURCES) | cksum))
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test lint test-real test-install rig retune lock generate image test-cluster e2e
+.PHONY: install demo test lint test-real test-install rig retune lock generate image test-cluster e2e e2e-images chaos
 
 install: $(INSTALLED)
 
@@ -67,8 +67,13 @@ test-install: install
 test-cluster: install .tools/kube/ready
 	$(BIN)/pytest tests/cluster
 
-e2e: rig
+e2e: rig .tools/kube/ready
 	tests/e2e/run $(E2E_KUBECONFIG)
+
+e2e-images: rig .tools/kube/ready
+	$(BUILDER) build --tag $${E2E_REGISTRY:?name your registry}/phasetune:dev .
+	tests/e2e/context build/e2e .tools/kube
+	$(BUILDER) build --tag $$E2E_REGISTRY/phasetune-e2e:dev build/e2e
 
 generate: install
 	$(BIN)/python -m tests.generated
@@ -84,6 +89,10 @@ dist/sbom.cdx.json: requirements.lock pyproject.toml | install
 
 retune: rig
 	$(BIN)/python -m benchmarks.retune $(if $(TRACE),--trace $(TRACE)) $(CASES)
+
+chaos: install
+	$(BIN)/python -m benchmarks.chaos storms
+	$(BIN)/python -m benchmarks.chaos guards
 
 lock:
 	$(BIN)/uv pip compile --quiet --no-header --no-annotate --python-version 3.11 --extra dev \

@@ -18,8 +18,8 @@ from phasetune.tuner.twin.simulate import one_pool
 class Bench(LabTarget):
     """A lab whose view and telemetry a test can bend."""
 
-    def __init__(self, slo, replicas=1, rate=5.0, minutes=30, layout=None, lengths=(traffic.CHAT,)):
-        rng = np.random.default_rng(0)
+    def __init__(self, slo, replicas=1, rate=5.0, minutes=30, layout=None, lengths=(traffic.CHAT,), seed=0):
+        rng = np.random.default_rng(seed)
         arrival = traffic.arrivals(rate if callable(rate) else lambda time: np.full_like(time, rate), minutes * 60, rng)
         layout = layout or one_pool(DEFAULT_KNOBS, replicas)
         super().__init__(

@@ -68,11 +68,12 @@ class Workload:
             arrival - arrival[0], self.prompt[rows], self.output[rows], self.cached[rows], self.shared_prefix
         )
 
-    def share(self, replicas: int, size: int) -> "Workload":
+    def share(self, replicas: int, size: int, mix_gaps: bool = False) -> "Workload":
         """About `size` requests of what one of `replicas` engines gets, in turn with the others.
 
         A long trace gives evenly spaced stretches. A short one is repeated with its lengths shuffled, so that an
-        unstable queue has the time to show.
+        unstable queue has the time to show. `mix_gaps` shuffles the gaps of the repeats too, so that one chance
+        cluster is not taken for a pattern.
         """
         replicas = min(replicas, max(1, len(self) // 20))
         gaps = np.diff(self.arrival, prepend=-self.seconds / len(self))
@@ -86,7 +87,7 @@ class Workload:
             order = order[: max(own, size // own * own)]
         rng, repeats = np.random.default_rng(0), max(1, size // len(order))
         rows = np.concatenate([order, *(rng.permutation(order) for _ in range(repeats - 1))])
-        return self.picked(rows, np.cumsum(np.tile(turns[order], repeats)))
+        return self.picked(rows, np.cumsum(turns[rows] if mix_gaps else np.tile(turns[order], repeats)))
 
 
 def chained(workloads: Sequence[Workload]) -> Workload:

@@ -85,7 +85,7 @@ def unattainable(situation: Situation, study: Study, most_replicas: int) -> str 
     return f"{name} cannot be met {limit}; the best to be had now is {nearest}, with {best.knobs}"
 
 
-def _why_change(situation: Situation, study: Study) -> str | None:
+def _why_change(situation: Situation, study: Study, needed_replicas: int) -> str | None:
     current, best = study.current, study.best
     if best.knobs == current.knobs:
         return None
@@ -109,7 +109,8 @@ def _why_change(situation: Situation, study: Study) -> str | None:
         return relief
     tight = current.capacity < study.load * (1 + max(situation.spec.headroom or 0.0, TIGHT))
     could_shrink = situation.scales and situation.view.desired > (situation.pool.replicas.min or 1)
-    if (tight or could_shrink) and (study.confirmed or (gain(study) >= 1.3 and study.requests >= SOLID_REQUESTS)):
+    sure = study.confirmed or (gain(study) >= 1.3 and study.requests >= SOLID_REQUESTS)
+    if sure and (tight or could_shrink or needed_replicas > situation.view.desired):
         return f"a replica would carry {gain(study) - 1:.0%} more load" if current.capacity else relief
     return None
 
@@ -135,7 +136,7 @@ def propose(situation: Situation, state: PoolState, journal: Journal) -> PoolSta
         return state
     if not study or study.goal != situation.goal or study.current.knobs != situation.in_force():
         return state.but(advice=None)
-    why, knobs = _why_change(situation, study), study.best.knobs
+    why, knobs = _why_change(situation, study, state.scaling.uncapped or 0), study.best.knobs
     state = state.but(advice=knobs if why else None)
     if why is None or "knobs" not in situation.pool.manage:
         return state

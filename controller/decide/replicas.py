@@ -15,6 +15,7 @@ from phasetune.tuner.verdict import Verdict, missed_share
 HISTORY_SECONDS = 1800.0
 SAMPLE_GAP_SECONDS = 14.0
 LASTING_BREACH_SECONDS = 40.0
+MOST_GROWTH = 3
 CALM_RATIO, CALM_SECONDS = 0.5, 600.0
 DEFAULT_MAX_REPLICAS = 16
 """Where the SLO limits neither replicas nor GPUs."""
@@ -128,7 +129,9 @@ def _modelled(situation: Situation, state: PoolState, study: Study) -> Wish:
         f"{queued:.0f} waiting, and a replica carries {hoped / each:.3g}"
     )
     if (loads.least + extra) / hoped + spare > view.desired:
-        return Wish(min(math.ceil(need), max(2 * view.desired, view.desired + 4)), reason, need)
+        # One wrong estimate must not multiply the pool before a single new replica has been measured.
+        most = max(view.desired, MOST_GROWTH * len(situation.ready), len(situation.ready) + 4)
+        return Wish(min(math.ceil(need), most), reason, need)
     if not study.current.capacity or situation.now - max(demand[0].time, state.scaling.raised_at) < STABLE_SECONDS:
         return Wish(view.desired, reason, need)
     room = floors.WARY_ROOM if situation.now < state.scaling.wary_until else 1.0

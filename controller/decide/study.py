@@ -203,8 +203,8 @@ def _space(order: StudyOrder, profile: Profile, fits: bool, sample: Workload) ->
 
 
 def _searched(order: StudyOrder, profile: Profile, fits: bool, seen: Workload, even: Workload) -> Study:
-    sample, steady = seen.share(1, SAMPLE_REQUESTS), even.share(1, SAMPLE_REQUESTS)
-    whole = even.share(1, min(max(len(even), SAMPLE_REQUESTS), WEIGHED_REQUESTS))
+    sample, steady = seen.share(1, SAMPLE_REQUESTS), even.share(1, SAMPLE_REQUESTS, mix_gaps=True)
+    whole = even.share(1, min(max(len(even), SAMPLE_REQUESTS), WEIGHED_REQUESTS), mix_gaps=True)
     means = (float(each.mean()) for each in (whole.prompt, whole.cached, whole.output))
     demand = Demand(order.time, seen.rate, *means)
     space, per_request = _space(order, profile, fits, sample), work(profile, demand)

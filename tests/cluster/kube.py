@@ -16,12 +16,12 @@ RIG, TOOLS = ROOT / "tests/cluster/rig", ROOT / ".tools/kube"
 class Cluster:
     chart = ROOT / "helm"
 
-    def __init__(self, kubeconfig, folder, tools=TOOLS):
-        self.kubeconfig, self.folder, self.tools = kubeconfig, folder, tools
+    def __init__(self, kubeconfig, folder):
+        self.kubeconfig, self.folder = kubeconfig, folder
 
     def _run(self, tool, arguments, given=None, check=True):
         env = os.environ | {"KUBECONFIG": str(self.kubeconfig), "KUBECACHEDIR": str(self.folder / "cache")}
-        command = [self.tools / "bin" / tool, "--kubeconfig", self.kubeconfig, *arguments]
+        command = [TOOLS / "bin" / tool, "--kubeconfig", self.kubeconfig, *arguments]
         done = subprocess.run(
             list(map(str, command)), input=given, env=env, capture_output=True, text=True, timeout=400
         )

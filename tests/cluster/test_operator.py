@@ -4,6 +4,7 @@ import base64
 import contextlib
 import json
 import os
+import re
 import signal
 import ssl
 import subprocess
@@ -210,6 +211,47 @@ class TestOneOperator:
         assert engine.name in service.names("EngineHung" if fault == "hung" else "MissingData")
         service.trial_taken_back(engine.name)
         assert service.replicas() >= 2
+
+    def test_overload_that_shows_only_as_refusals_is_named_and_gets_replicas(self, service):
+        def refusing(observation):
+            more = [
+                i.counters | {"refused": 150.0, "arrivals": i.counters["arrivals"] + 150} for i in observation.intervals
+            ]
+            intervals = [replace(i, counters=each) for i, each in zip(observation.intervals, more, strict=True)]
+            return OBSERVATION.dump_json(replace(observation, intervals=intervals))
+
+        for engine in service.start().engines.by_name.values():
+            engine.tamper = refusing
+        service.slo(objectives={"ttft": {"p95": "10s"}}, pool={"manage": ["replicas"]})
+        assert "refused" in service.names("Overload")
+        wait_for(lambda: service.replicas() > 2, "a scale-up", 120)
+        assert sum(map(pods.ready, service.engines.pods())) == 2
+
+    def test_a_routers_queue_is_found_through_its_service_and_gets_replicas(self, cluster, service):
+        with serving_metrics(lambda: 'queued{model="a"} 2000\nqueued{model="b"} 1000\n') as url:
+            queue = {"service": "router", "port": int(url.rpartition(":")[2]), "metric": "queued"}
+            service.start().slo(
+                objectives={"ttft": {"p95": "10s"}}, pool={"manage": ["replicas"], "routerQueue": queue}
+            )
+            wait_for(lambda: "router" in cluster.reasons(service.namespace).get("MissingData", ""), "no router yet")
+            assert service.replicas() == 2
+            pod = vllm_pod(None) | {"apiVersion": "v1", "kind": "Pod"}
+            pod["metadata"] = {"name": "router", "labels": {"app": "router"}}
+            front = {"apiVersion": "v1", "kind": "Service", "metadata": {"name": "router"}}
+            cluster.apply(
+                service.namespace, pod, front | {"spec": {"selector": {"app": "router"}, "ports": [{"port": 80}]}}
+            )
+            ready = [{"type": "Ready", "status": "True"}]
+            service.engines.set_status("router", podIP="127.0.0.1", podIPs=[{"ip": "127.0.0.1"}], conditions=ready)
+            assert re.search(r" 30\d\d waiting", service.names("Scale"))
+            wait_for(lambda: service.replicas() > 2, "a scale-up")
+
+    def test_a_stateful_set_is_scaled_too(self, cluster, service):
+        workload = deployment(vllm_pod(), replicas=1, podManagementPolicy="Parallel") | {"kind": "StatefulSet"}
+        cluster.apply(service.namespace, workload)
+        service.slo(pool={"targetRef": {"kind": "StatefulSet", "name": "vllm"}, "replicas": {"min": 3}})
+        wait_for(lambda: len(service.engines.pods()) == 3, "its pods")
+        assert all(pods.injected(pod) for pod in service.engines.pods())
 
     def test_a_pod_that_never_gets_ready_is_named_and_freezes_nothing(self, service):
         stuck = service.start(3, ready=2).engines.pods()

@@ -65,6 +65,48 @@ def test_a_harmful_trial_is_rolled_back_at_once_and_not_repeated():
     assert bench.run(8).kinds.count("trial") == 1
 
 
+def test_knobs_rolled_back_on_a_few_requests_get_one_more_chance_and_no_more():
+    pools = [{"manage": ["knobs"], "tokenBudget": {"min": 512, "max": 600}}]
+    bench = Bench(spec(mode="Apply", pools=pools), rate=1.5, minutes=75)
+    for _ in range(2):
+        bench.decisions.clear()
+        assert "trial" in bench.run(13, until="trial").kinds
+        bench.pool.slow_down(bench.pool.pods[0], 6)
+        assert "rollback" in bench.run(2, until="rollback").kinds
+        bench.pool.slow_down(bench.pool.pods[0], 1)
+    assert bench.run(20).kinds.count("trial") == 1
+
+
+def test_one_slow_replica_lowers_the_capacity_and_does_not_unfit_the_twin():
+    bench = Bench(spec(EASY, mode="Recommend"), replicas=3, rate=18).run(7)
+    before = bench.loop.state.pools["main"].tuning.study
+    bench.pool.slow_down(bench.pool.pods[0], 1.5)
+    after = bench.run(18).loop.state.pools["main"].tuning.study
+    assert after.fits
+    assert after.time > before.time + 600
+    assert 0.75 < after.current.capacity / before.current.capacity < 0.97
+
+
+def test_swinging_load_gets_more_margin_than_steady_load_and_headroom_is_the_least():
+    def wanted(rate, **fields):
+        bench = Bench(spec(EASY, mode="Apply", pools=REPLICAS_ONLY, **fields), replicas=6, rate=rate).run(16)
+        return bench.replicas
+
+    steady = wanted(30)
+    assert wanted(lambda time: 30 + 15 * np.sin(time / 30)) > steady
+    assert wanted(30, headroom=0.8) >= 1.5 * steady
+
+
+def test_a_count_that_a_breach_raised_follows_the_load_down():
+    bench = Bench(spec(EASY, mode="Apply", pools=REPLICAS_ONLY), 3, lambda time: np.where(time < 360, 20, 2)).run(2)
+    bench.pool.slow_down(bench.pool.pods[0], 20)
+    scaling = bench.run(3).loop.state.pools["main"].scaling
+    bench.pool.slow_down(bench.pool.pods[0], 1)
+    assert scaling.floor > 3
+    assert bench.run(11).replicas < scaling.floor
+    assert bench.clock() < scaling.floor_until
+
+
 def test_an_slo_that_cannot_be_met_is_reported_and_nothing_wanders():
     bench = Bench(spec(CHAT | {"itl": {"p99": "8ms"}}, mode="Apply")).run(25)
     assert (

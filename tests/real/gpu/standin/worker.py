@@ -1,12 +1,17 @@
 """Answers each step with one fixed token per request, once the step's modelled time has passed.
 
 STANDIN_COST holds five seconds: per step, to read the weights, per token, per cached token, per attention pair.
+STANDIN_CURVES takes its place: a JSON file with sizes, and the seconds at each size by tokens, cached tokens and pairs.
 """
 
+import json
 import os
 import random
 import time
+from functools import partial
+from pathlib import Path
 
+import numpy as np
 import torch
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import AttentionSpec
@@ -24,6 +29,14 @@ def step_seconds(cost, chunks):
     return fixed + max(weights, per_token * sum(new for new, _ in chunks)) + attention
 
 
+def tabled_seconds(table, chunks):
+    sizes, *curves = table
+    cached = sum(before for new, before in chunks if new == 1)
+    pairs = sum(new * (before + new / 2) for new, before in chunks if new > 1)
+    amounts = (sum(new for new, _ in chunks), cached, pairs)
+    return float(sum(np.interp(amount, sizes, curve) for amount, curve in zip(amounts, curves, strict=True) if amount))
+
+
 class Pending(AsyncModelRunnerOutput):
     def __init__(self, result, ready_at):
         self.result, self.ready_at = result, ready_at
@@ -38,7 +51,10 @@ class Pending(AsyncModelRunnerOutput):
 
 class Worker(WorkerBase):
     def init_device(self):
-        self.cost = [float(term) for term in os.environ["STANDIN_COST"].split(",")]
+        if path := os.environ.get("STANDIN_CURVES"):
+            self.seconds = partial(tabled_seconds, np.array(json.loads(Path(path).read_text())))
+        else:
+            self.seconds = partial(step_seconds, [float(term) for term in os.environ["STANDIN_COST"].split(",")])
         self.prompt_length = {}
         self.free_at = 0.0
 
@@ -62,7 +78,7 @@ class Worker(WorkerBase):
             # A request that returns from preemption comes as new, with its answer so far.
             self.prompt_length[new.req_id] = len(new.prefill_token_ids or new.prompt_token_ids)
             before[new.req_id] = new.num_computed_tokens
-        seconds = step_seconds(self.cost, [(tokens, before[name]) for name, tokens in scheduled.items()])
+        seconds = self.seconds([(tokens, before[name]) for name, tokens in scheduled.items()])
         self.free_at = max(self.free_at, time.monotonic()) + seconds * random.lognormvariate(0, NOISE)
         sampled = [[TOKEN] if before[name] + n >= self.prompt_length[name] else [] for name, n in scheduled.items()]
         self.pending = Pending(ModelRunnerOutput(req_ids=list(scheduled), sampled_token_ids=sampled), self.free_at)

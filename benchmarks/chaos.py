@@ -1,0 +1,55 @@
+"""Many hours of random faults at the real loop, and then the same with each guard broken in turn."""
+
+import argparse
+import sys
+from collections import Counter
+
+import numpy as np
+
+from tests.chaos.guards import GUARDS, first_catch
+from tests.chaos.simulation import weather
+
+SEEDS_TO_CATCH = 40
+
+
+def storms(hours: float, first_seed: int) -> bool:
+    passed, failed, seed = [], 0, first_seed
+    while sum(each.hours for each in passed) < hours and failed < 10:
+        try:
+            passed.append(weather(seed))
+        except AssertionError as error:
+            failed += 1
+            print(f"seed {seed}: {error}", flush=True)
+        seed += 1
+        if not seed % 50:
+            print(f"{sum(each.hours for each in passed):.0f} hours", flush=True)
+    total = sum(each.hours for each in passed)
+    print(f"seeds {first_seed} to {seed - 1}: {total:.0f} hours passed, {failed} storms failed")
+    if passed:
+        minutes = np.percentile([each.recovery_minutes for each in passed], [50, 95, 100], method="inverted_cdf")
+        print("minutes until five have met the SLO: median {}, p95 {}, worst {}".format(*minutes))
+        print(f"decisions: {dict(sum((each.decisions for each in passed), Counter()))}")
+    return not failed
+
+
+def guards(names: list[str]) -> bool:
+    caught = []
+    for name in names or GUARDS:
+        caught.append(first_catch(GUARDS[name], range(SEEDS_TO_CATCH)))
+        print(f"{name}: {'NOT CAUGHT' if caught[-1] is None else f'caught on seed {caught[-1]}'}", flush=True)
+    return None not in caught
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=["storms", "guards"])
+    parser.add_argument("--guard", action="append", choices=list(GUARDS), help="default: all")
+    parser.add_argument("--hours", type=float, default=1000)
+    parser.add_argument("--first-seed", type=int, default=0)
+    arguments = parser.parse_args()
+    passed = storms(arguments.hours, arguments.first_seed) if arguments.what == "storms" else guards(arguments.guard)
+    sys.exit(not passed)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,43 @@
+"""The chart, installed with the built image in the cluster that E2E_KUBECONFIG names."""
+
+import os
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.cluster.kube import Cluster
+from tests.e2e.space import REGISTRY, SYSTEM, Space
+
+
+@pytest.fixture(scope="session")
+def cluster(tmp_path_factory):
+    made = Cluster(Path(os.environ["E2E_KUBECONFIG"]), tmp_path_factory.mktemp("e2e"))
+    others = made.kubectl("get", "mutatingwebhookconfigurations", "-o", "name")
+    assert "phasetune" not in others, "this cluster already runs phasetune, and the tests would disturb it"
+    made.kubectl("create", "namespace", SYSTEM)
+    try:
+        values = f"image.registry={REGISTRY},image.tag=dev,replicas=1,interval=5s,resources.requests.cpu=50m"
+        made.helm("install", "phasetune", made.chart, "-n", SYSTEM, "--set", values, "--wait")
+        time.sleep(5)  # For kube-proxy to learn of the webhook's endpoint.
+        yield made
+        print(made.kubectl("logs", "-n", SYSTEM, "deployment/phasetune", "--tail=20"))
+    finally:
+        made.helm("uninstall", "phasetune", "-n", SYSTEM, check=False)
+        made.kubectl("delete", "namespace", SYSTEM, "--wait=false")
+
+
+@pytest.fixture
+def space(cluster):
+    """Makes namespaces, which go when the test ends."""
+    made = []
+
+    def make(name):
+        cluster.kubectl("create", "namespace", f"{SYSTEM}-{name}")
+        made.append(Space(cluster, f"{SYSTEM}-{name}"))
+        return made[-1]
+
+    yield make
+    for each in made:
+        print(f"\n{each.name}:\n{each.decisions()}")
+        cluster.kubectl("delete", "namespace", each.name, "--wait=false")
