@@ -14,6 +14,8 @@ from phasetune.observation import Observation
 from phasetune.tuner.capacity import STABLE_QUEUE, binding
 from phasetune.units import format_duration
 
+SLOW_TRIAL_RATE, SLOW_TRIAL_GAIN = 1.0, 1.15
+"""Under this many requests a second on a replica, a trial holds scale-down for minutes and must promise more."""
 TIGHT = 0.15
 """With less room than this, better knobs are worth having even if they free no replica."""
 CONFIRM_SECONDS = 150.0
@@ -52,8 +54,9 @@ def _similar(first: Knobs, second: Knobs) -> bool:
 
 
 def adopt_study(situation: Situation, state: PoolState, new: Study, journal: Journal) -> PoolState:
-    if (study := combined(state.tuning.study, new)) is None:
-        return state
+    study = combined(state.tuning.study, new)
+    if study.doubted:
+        return state.but(tuning=state.tuning.but(study=study))
     rates = [f"{option.capacity / study.work_per_request:.3g}" for option in (study.current, study.best)]
     journal.record(
         situation.pool.name,
@@ -107,6 +110,8 @@ def _why_change(situation: Situation, study: Study, needed_replicas: int) -> str
         return None
     if current.worst > 1 and best.worst < current.worst and situation.verdict.status != "met":
         return relief
+    if gain(study) < SLOW_TRIAL_GAIN and study.load / study.work_per_request < SLOW_TRIAL_RATE:
+        return None
     tight = current.capacity < study.load * (1 + max(situation.spec.headroom or 0.0, TIGHT))
     could_shrink = situation.scales and situation.view.desired > (situation.pool.replicas.min or 1)
     sure = study.confirmed or (gain(study) >= 1.3 and study.requests >= SOLID_REQUESTS)

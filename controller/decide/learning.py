@@ -3,7 +3,6 @@
 import math
 
 from phasetune.controller.decide.state import Study
-from phasetune.controller.decide.study import PERIOD_SECONDS
 
 WORTHWHILE_GAIN = 1.05
 FULL_WEIGHT_REQUESTS = 3000
@@ -16,13 +15,12 @@ def gain(study: Study) -> float:
     return study.best.capacity / study.current.capacity if study.current.capacity else float(1e9 * study.best.capacity)
 
 
-def combined(last: Study | None, study: Study) -> Study | None:
-    """None for a lone misfit after a twin that fitted: a few very long requests cause one by chance."""
+def combined(last: Study | None, study: Study) -> Study:
     own = min(study.requests, FULL_WEIGHT_REQUESTS)
     if not last or last.goal != study.goal or last.current.knobs != study.current.knobs:
         return study.but(weight=own)
-    if last.fits and not study.fits and study.time - last.time < 1.5 * PERIOD_SECONDS:
-        return None
+    if last.fits and not study.fits and not last.doubted:
+        return last.but(doubted=True)
     budgets = [each.best.knobs.token_budget - each.current.knobs.token_budget for each in (last, study)]
     study = study.but(weight=own, confirmed=gain(last) >= WORTHWHILE_GAIN and budgets[0] * budgets[1] >= 0)
     same_mix = 1 / SAME_MIX < study.work_per_request / last.work_per_request < SAME_MIX

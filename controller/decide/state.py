@@ -62,6 +62,8 @@ class Study(Stored):
     best: Option
     confirmed: bool = False
     """The study before it found a gain in the same direction."""
+    doubted: bool = False
+    """The study after it did not fit, and was set aside: a few very long requests cause one misfit by chance."""
     weight: int = 0
     """Requests behind the capacities, those of earlier studies included as they fade."""
     scatter: float = 0.0
