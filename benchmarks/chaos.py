@@ -1,6 +1,7 @@
 """Many hours of random faults at the real loop, and then the same with each guard broken in turn."""
 
 import argparse
+import gc
 import sys
 from collections import Counter
 
@@ -21,8 +22,8 @@ def storms(hours: float, first_seed: int) -> bool:
             failed += 1
             print(f"seed {seed}: {error}", flush=True)
         seed += 1
-        if not seed % 50:
-            print(f"{sum(each.hours for each in passed):.0f} hours", flush=True)
+        if not seed % 25:
+            print(f"up to seed {seed - 1}: {sum(each.hours for each in passed):.0f} hours", flush=True)
     total = sum(each.hours for each in passed)
     print(f"seeds {first_seed} to {seed - 1}: {total:.0f} hours passed, {failed} storms failed")
     if passed:
@@ -47,6 +48,8 @@ def main() -> None:
     parser.add_argument("--hours", type=float, default=1000)
     parser.add_argument("--first-seed", type=int, default=0)
     arguments = parser.parse_args()
+    gc.freeze()  # The libraries' objects, which every full collection would otherwise walk.
+    gc.set_threshold(100_000)
     passed = storms(arguments.hours, arguments.first_seed) if arguments.what == "storms" else guards(arguments.guard)
     sys.exit(not passed)
 

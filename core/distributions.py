@@ -80,9 +80,13 @@ class Sketch:
         self.count += other.count
         self.total += other.total
 
-    def quantile(self, q: float) -> Estimate:
+    def ranks(self) -> tuple[list[int], list[float]]:
+        """The keys in order, and the count up to and with each."""
         keys = sorted(self.bins)
-        reached = list(accumulate(map(self.bins.__getitem__, keys)))
+        return keys, list(accumulate(map(self.bins.__getitem__, keys)))
+
+    def quantile(self, q: float) -> Estimate:
+        keys, reached = self.ranks()
         key = keys[min(bisect_left(reached, nearest_rank(q, self.count)), len(keys) - 1)]
         if key == _ZERO_KEY:
             return Estimate(0.0, 0.0, _SMALLEST)

@@ -24,12 +24,20 @@ class Samples(Sketch):
         self._parts, self.count = parts, count
 
     @cached_property
-    def bins(self) -> dict[int, float]:  # type: ignore[override]
+    def _ranks(self) -> tuple[list[int], list[float]]:
         values, weights = map(np.concatenate, zip(*self._parts, strict=True))
         keys = np.ceil(np.log(np.maximum(values, 1e-5)) * _KEYS_PER_LOG).astype(np.int64)
         counts = np.bincount(keys - keys.min(), weights)
         filled = np.flatnonzero(counts)
-        return dict(zip((filled + keys.min()).tolist(), counts[filled].tolist(), strict=True))
+        return (filled + keys.min()).tolist(), np.cumsum(counts[filled]).tolist()
+
+    def ranks(self) -> tuple[list[int], list[float]]:
+        return self._ranks
+
+    @property
+    def bins(self) -> dict[int, float]:  # type: ignore[override]
+        keys, reached = self._ranks
+        return dict(zip(keys, np.diff(reached, prepend=0).tolist(), strict=True))
 
     @property
     def total(self) -> float:  # type: ignore[override]
@@ -43,4 +51,4 @@ class Samples(Sketch):
             raise TypeError("emulated samples do not merge with measured sketches")
         self._parts += other._parts
         self.count += other.count
-        vars(self).pop("bins", None)
+        vars(self).pop("_ranks", None)
