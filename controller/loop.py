@@ -9,9 +9,10 @@ from typing import Protocol
 from phasetune.controller.decide.assess import Assessment, assess
 from phasetune.controller.decide.fleet import Action, Fleet, SetReplicas, Trouble
 from phasetune.controller.decide.knobs import trial_seconds
+from phasetune.controller.decide.orders import StudyOrder
 from phasetune.controller.decide.situation import RECENT_SECONDS
 from phasetune.controller.decide.state import State, Study
-from phasetune.controller.decide.study import StudyOrder, run_study
+from phasetune.controller.decide.study import run_study
 from phasetune.controller.decide.tick import Inputs, Outcome, decide, stand_down
 from phasetune.errors import InputError
 from phasetune.knobs import Knobs

@@ -4,10 +4,10 @@ from collections import Counter
 
 from phasetune.controller.decide.fleet import SetKnobs, Trouble
 from phasetune.controller.decide.learning import WORTHWHILE_GAIN, combined, gain
+from phasetune.controller.decide.orders import SOLID_REQUESTS
 from phasetune.controller.decide.schedules import frozen
 from phasetune.controller.decide.situation import Journal, Situation
 from phasetune.controller.decide.state import Failure, Option, PoolState, Study, Trial, Tuning
-from phasetune.controller.decide.study import SOLID_REQUESTS
 from phasetune.controller.decide.trial import SETTLE_SECONDS, Ruling, rule
 from phasetune.knobs import Knobs
 from phasetune.observation import Observation

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from phasetune.controller.decide import floors, knobs, replicas
 from phasetune.controller.decide.assess import Assessment
 from phasetune.controller.decide.fleet import Action, Fleet, SetKnobs, SetReplicas, Trouble
+from phasetune.controller.decide.orders import StudyOrder, order_study
 from phasetune.controller.decide.situation import Journal, Situation, pool_objectives
 from phasetune.controller.decide.state import Decision, PoolState, State, Study
-from phasetune.controller.decide.study import StudyOrder, order_study
 from phasetune.knobs import Knobs
 from phasetune.observation import Observation
 from phasetune.slo import Spec

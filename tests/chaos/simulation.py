@@ -7,7 +7,7 @@ from unittest import mock
 
 import numpy as np
 
-from phasetune.controller.decide import study
+from phasetune.controller.decide import orders, study
 from phasetune.controller.decide.fleet import SetKnobs, SetReplicas
 from phasetune.lab.fleet import gap_quantile, quantile
 from tests.chaos.faults import BLINDING, MOST_CALM_MINUTES, STORM_MINUTES, Storm
@@ -128,7 +128,11 @@ def weather(seed):
     """Raises AssertionError, with what went wrong, at the first tick that breaks a promise."""
     storm, gaps = Storm(seed), deque(maxlen=WINDOW_TICKS)
     watch = Watch(storm)
-    with mock.patch.multiple(study, **QUICK_STUDIES), mock.patch.object(logging.getLogger("phasetune"), "warning"):
+    with (
+        mock.patch.multiple(study, **QUICK_STUDIES),
+        mock.patch.object(orders, "SAMPLE_REQUESTS", QUICK_STUDIES["SAMPLE_REQUESTS"]),
+        mock.patch.object(logging.getLogger("phasetune"), "warning"),
+    ):
         for _ in range(STORM_MINUTES * 4):
             storm.disturb()
             watch.tick()
