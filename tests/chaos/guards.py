@@ -44,7 +44,7 @@ GUARDS = {
         "    else: await self.target.act(report.outcome.actions[0]); await self.target.save(report)",
         "without having saved",
     ),
-    "retuning": Guard(knobs.propose, "if why is None or", "if True or", "did not get back"),
+    "scaling up": Guard(replicas.wish, "held=", "replicas=min(wanted.replicas, desired), held=", "did not get back"),
 }
 
 
