@@ -1,7 +1,7 @@
 """One tick of the controller: (SLO, observations, saved state, time) in; new state, actions and reasons out."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from phasetune.controller.decide import floors, knobs, replicas
 from phasetune.controller.decide.assess import Assessment
@@ -169,7 +169,7 @@ def _scale(
             movable, seen, available - taken, f"the cluster has room for {available} GPUs", firm=False
         )
     after, actions = {}, []
-    for name, wanted in (wishes | movable).items():
+    for name, wanted in _within_free_gpus(wishes | movable, seen, pools).items():
         situation, desired = seen[name], seen[name].view.desired
         advised = replicas.with_advised_knobs(situation, pools[name])
         scaling = pools[name].scaling.but(wanted=wanted.replicas, uncapped=free[name].replicas, advised=advised)
@@ -178,7 +178,7 @@ def _scale(
         evidence = {"from": desired, "to": wanted.replicas, "need": round(wanted.need, 2)}
         if wanted.replicas == desired or not desired:  # Whoever scaled a pool to zero meant it.
             journal.drop(name, "replicas")
-        elif situation.acts and situation.scales and not rival and not (situation.pause and wanted.replicas < desired):
+        elif _may_move(situation, pools[name], wanted.replicas):
             journal.record(name, "scale", f"{desired} to {wanted.replicas} replicas: {wanted.reason}", **evidence)
             actions.append(SetReplicas(name, wanted.replicas, desired))
             state = pools[name].but(scaling=scaling)
@@ -190,6 +190,32 @@ def _scale(
         after[name] = pools[name].but(scaling=scaling)
     # Scale-downs come first, so that the pools together never ask for more than the limit.
     return {name: after[name] for name in pools}, sorted(actions, key=lambda action: action.replicas - action.seen)
+
+
+def _may_move(situation: Situation, state: PoolState, count: int) -> bool:
+    paused = situation.pause is not None and count < situation.view.desired
+    return situation.acts and situation.scales and not replicas.contested(situation, state.scaling) and not paused
+
+
+def _within_free_gpus(
+    wishes: dict[str, replicas.Wish], seen: dict[str, Situation], pools: dict[str, PoolState]
+) -> dict[str, replicas.Wish]:
+    """A scale-up must not count on GPUs that the other pool should give up and may not, as during a pause."""
+    moving = {name for name, wish in wishes.items() if _may_move(seen[name], pools[name], wish.replicas)}
+    counts = {name: wish.replicas if name in moving else seen[name].view.desired for name, wish in wishes.items()}
+    within = dict(wishes)
+    for name in moving:
+        situation, limit = seen[name], seen[name].spec.gpus.max
+        if limit:
+            free = limit - sum(
+                count * seen[other].view.gpus_per_replica for other, count in counts.items() if other != name
+            )
+            least = max(situation.view.desired, replicas.replica_bounds(situation)[0])
+            if (most := max(least, free // situation.view.gpus_per_replica)) < wishes[name].replicas:
+                within[name] = replace(
+                    wishes[name], replicas=most, reason=f"gpus.max is {limit}; {wishes[name].reason}"
+                )
+    return within
 
 
 def _available_gpus(seen: dict[str, Situation], journal: Journal) -> int | None:

@@ -26,7 +26,7 @@ GUARDS = {
     "one trial": Guard(knobs.propose, "if state.trial:", "if False:", "two trials"),
     "pause": Guard(ACTS, ' and self.pause != "all"', "", "while paused"),
     "mode": Guard(ACTS, 'self.spec.mode == "Apply" and ', "", "outside Apply"),
-    "pause scale-down": Guard(tick._scale, "(situation.pause and", "(False and", "while that was paused"),
+    "pause scale-down": Guard(tick._may_move, " and not paused", "", "while that was paused"),
     "an HPA": Guard(replicas.contested, "return situation.view.scaled_by", "return None", "fought an HPA"),
     "scale-down, blind": Guard(replicas._unsafe, "situation.blind is not None", "False", "down on missing data"),
     "scale-down, trial": Guard(replicas._unsafe, "state.trial is not None", "False", "down during a trial"),

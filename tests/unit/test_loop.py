@@ -250,6 +250,17 @@ def test_when_the_cluster_is_out_of_gpus_the_pools_share_what_there_is():
     assert SetReplicas("decode", 1, 3) in bench.actions
 
 
+def test_a_pool_does_not_grow_into_gpus_that_a_pause_keeps_in_the_other():
+    bench = split_bench(1, 3, rate=12, lengths=(traffic.LONG_PROMPTS,))
+    bench.spec = bench.spec.model_copy(update={"gpus": bench.spec.gpus.model_copy(update={"max": 4})})
+    bench.pause = "scale-down"
+    assert [len(pool.wanted) for pool in bench.run(3).pools.values()] == [1, 3]
+    bench.pause = None
+    prefill, decode = (len(pool.wanted) for pool in bench.run(1).pools.values())
+    assert prefill > 1
+    assert prefill + decode <= 4
+
+
 def test_it_takes_over_the_knobs_that_it_finds():
     bench = Bench(spec(mode="Apply", pools=KNOBS_ONLY))
     bench.pool.steer(bench.pool.pods[0], Knobs(768, 256))
