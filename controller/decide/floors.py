@@ -41,8 +41,11 @@ def heed_strain(situation: Situation, state: PoolState) -> PoolState:
     if not strained or not busy or any(check.ratio > BACKLOG_RATIO for check in situation.verdict.checks):
         return state
     floor = max(ready, breach_floor(situation, state))
-    until = situation.now + BREACH_FLOOR_SECONDS
-    return state.but(scaling=scaling.but(floor=floor, floor_until=until, floor_load=round(load, 5)))
+    return state.but(scaling=_with_floor(scaling, floor, load, situation.now))
+
+
+def _with_floor(scaling: Scaling, replicas: int, load: float, now: float) -> Scaling:
+    return scaling.but(floor=replicas, floor_until=now + BREACH_FLOOR_SECONDS, floor_load=round(load, 5))
 
 
 def breach_floor(situation: Situation, state: PoolState) -> int:
@@ -65,6 +68,5 @@ def carried_out(situation: Situation, state: PoolState, replicas: int, for_breac
     if before.raised_at < before.acted_at > now - REGRET_SECONDS:
         scaling = scaling.but(wary_until=now + WARY_SECONDS)
     if for_breach:
-        load = round(_recent_load(state), 5)
-        scaling = scaling.but(floor=replicas, floor_until=now + BREACH_FLOOR_SECONDS, floor_load=load)
+        scaling = _with_floor(scaling, replicas, _recent_load(state), now)
     return scaling.but(raised_at=now)

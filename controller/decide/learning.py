@@ -29,8 +29,7 @@ def combined(last: Study | None, study: Study) -> Study:
     weight, surprise = own + FADE * last.weight, math.log(study.current.capacity / last.current.capacity)
     share = own / weight
     factor = math.exp(-surprise * (1 - share))
-    current, best = (each.but(capacity=round(each.capacity * factor, 5)) for each in (study.current, study.best))
     # A surprise tells of the traffic only as far as both sides of it were well founded.
     telling = min(share, 1 - share)
     scatter = math.sqrt((1 - telling) * last.scatter**2 + telling * surprise**2)
-    return study.but(current=current, best=best, weight=round(weight), scatter=round(scatter, 4))
+    return study.scaled(factor).but(weight=round(weight), scatter=round(scatter, 4))

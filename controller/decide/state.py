@@ -72,6 +72,11 @@ class Study(Stored):
     searched_work: float = 0.0
     """When `best` was searched for, and the work per request then. Studies in between only weigh it again."""
 
+    def scaled(self, factor: float) -> "Study":
+        """With both capacities multiplied."""
+        current, best = (each.but(capacity=round(each.capacity * factor, 5)) for each in (self.current, self.best))
+        return self.but(current=current, best=best)
+
 
 class Trial(Stored):
     replica: str

@@ -55,10 +55,9 @@ def run_study(order: StudyOrder, observations: Sequence[Observation]) -> Study:
     own = [load for _, load in loads]
     # The forecast provides for swings from minute to minute, so capacity must not allow for them a second time.
     even = evened(own, [_first_arrival(*pair) for pair in loads], [gpu_seconds(profile, load) for load in own])
-    study = _searched(order, profile, fits, chained(own), chained(even))
-    current, best = (each.but(capacity=round(each.capacity / slower, 5)) for each in (study.current, study.best))
+    study = _searched(order, profile, fits, chained(own), chained(even)).scaled(1 / slower)
     # Behind a backlog the requests that finish are not those that arrive, so they count for little.
-    return study.but(current=current, best=best, requests=MIN_REQUESTS if behind else study.requests)
+    return study.but(requests=MIN_REQUESTS) if behind else study
 
 
 def _fitted(order: StudyOrder, observations: list[Observation], traits: EngineTraits) -> tuple[Profile, float]:
