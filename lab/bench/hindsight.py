@@ -1,17 +1,20 @@
 """What only hindsight can do: pick the best fixed knobs, each rule's best threshold, and the oracle's schedule."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 from phasetune.knobs import Knobs
 from phasetune.lab.bench.trials import ENOUGH, Arena, Counts
-from phasetune.lab.fleet import MINUTE, Result
+from phasetune.lab.fleet import MINUTE, EmulatedFleet, Result
 from phasetune.lab.pool import DEFAULT_KNOBS, DRAIN_SECONDS, STARTUP_SECONDS
 from phasetune.tuner.workload import Floats, Ints
 
 BUDGETS = (1024, 768, 512, 384, 256, 1536, 2048, 4096, 8192)
 ORACLE_SIZES = 9
+BACKLOG = 0.5
+"""Of a tick's arrivals."""
 # What a missed minute of average traffic is worth, in minutes of the whole fleet. The last allows no miss.
 MISS_PRICES = (0.1, 0.2, 0.4, 0.8, 1.6, 4, 1e3)
 
@@ -64,7 +67,7 @@ def oracle(arena: Arena, knobs: Knobs, peak: Counts) -> Result:
         most = min(arena.most[index], max(count + 1, round(1.25 * count)))
         sizes = np.unique(np.linspace(max(1, count // 4), most, ORACLE_SIZES).round().astype(np.int64))
         ample = [min(round(1.5 * each) + 1, limit) for each, limit in zip(peak, arena.most, strict=True)]
-        results = [arena.static(knobs, (*ample[:index], int(size), *ample[index + 1 :])) for size in sizes]
+        results = [arena.play(knobs, (*ample[:index], int(size), *ample[index + 1 :]), _forgive) for size in sizes]
         weights = np.array([minute.requests for minute in results[0].minutes])
         missed = np.array([[not minute.met for minute in result.minutes] for result in results])
         # A minute counts as met only if every larger fleet met it too, so that luck is not planned on.
@@ -72,11 +75,24 @@ def oracle(arena: Arena, knobs: Knobs, peak: Counts) -> Result:
         every = np.arange(sizes[0], sizes[-1] + 1)
         tables.append((every, np.array([np.interp(every, sizes, minute) for minute in missed.T]).T))
 
-    def play(index: int) -> Result:
+    def play(spare: int, index: int) -> Result:
         price = MISS_PRICES[-1 - index] * sum(peak)
-        return arena.scheduled(knobs, [_cheapest(sizes, price * missed) for sizes, missed in tables])
+        return arena.scheduled(knobs, [_cheapest(sizes, price * missed) + spare for sizes, missed in tables])
 
-    return swept(play, len(MISS_PRICES), None)[1]
+    best = swept(partial(play, 0), len(MISS_PRICES), None)[1]
+    # A minute that a fixed fleet only just met can be missed when requests are routed otherwise.
+    return best if best.attainment >= ENOUGH else swept(partial(play, 1), len(MISS_PRICES), None)[1]
+
+
+def _forgive(fleet: EmulatedFleet) -> None:
+    """Starts a minute on fresh engines if the last left a backlog, or it would seem to need what that one lacked."""
+    for pool in fleet.pools.values():
+        last = pool.slices[-1]
+        if not fleet.now % MINUTE and last.gauges["waiting"].sum() > BACKLOG * last.counters["arrivals"].sum() > 0:
+            for pod in pool.ready:
+                pool.lose(pod)
+            for pod in pool.pods:
+                pod.ready_at = fleet.now
 
 
 def _cheapest(sizes: Ints, penalties: Floats) -> Ints:
