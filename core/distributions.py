@@ -14,6 +14,7 @@ ACCURACY = 0.005
 QUANTILES = (0.5, 0.9, 0.95, 0.99)
 _MAPPING = LogarithmicMapping(ACCURACY)
 GAMMA = (1 + ACCURACY) / (1 - ACCURACY)
+KEYS_PER_LOG = 1 / math.log(GAMMA)
 _SMALLEST = 1e-9
 _ZERO_KEY = _MAPPING.key(_SMALLEST) - 1
 
@@ -54,8 +55,9 @@ class Sketch:
 
     @classmethod
     def of(cls, values: Sequence[float]) -> "Sketch":
-        bins = Counter([_MAPPING.key(value) if value >= _SMALLEST else _ZERO_KEY for value in values])
-        return cls(dict(bins), len(values), sum(values))
+        """As `add` would bin them, several times as fast."""
+        logs = [math.log(value) * KEYS_PER_LOG if value >= _SMALLEST else _ZERO_KEY for value in values]
+        return cls(dict(Counter(map(math.ceil, logs))), len(values), sum(values))
 
     @property
     def mean(self) -> float:

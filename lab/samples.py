@@ -4,17 +4,15 @@ The loop merges thousands of small sketches in a virtual minute and reads few of
 take most of the lab's time.
 """
 
-import math
 from functools import cached_property
 
 import numpy as np
 
-from phasetune.distributions import GAMMA, Sketch
+from phasetune.distributions import KEYS_PER_LOG, Sketch
 from phasetune.tuner.workload import Floats
 
-_KEYS_PER_LOG = 1 / math.log(GAMMA)
-Part = tuple[Floats, Floats]
-"""Values and their weights."""
+Part = tuple[Floats, Floats, float]
+"""Values, their weights, and the sum of those."""
 
 
 class Samples(Sketch):
@@ -25,8 +23,8 @@ class Samples(Sketch):
 
     @cached_property
     def _ranks(self) -> tuple[list[int], list[float]]:
-        values, weights = map(np.concatenate, zip(*self._parts, strict=True))
-        keys = np.ceil(np.log(np.maximum(values, 1e-5)) * _KEYS_PER_LOG).astype(np.int64)
+        values, weights = (np.concatenate([part[column] for part in self._parts]) for column in (0, 1))
+        keys = np.ceil(np.log(np.maximum(values, 1e-5)) * KEYS_PER_LOG).astype(np.int64)
         counts = np.bincount(keys - keys.min(), weights)
         filled = np.flatnonzero(counts)
         return (filled + keys.min()).tolist(), np.cumsum(counts[filled]).tolist()
@@ -41,7 +39,7 @@ class Samples(Sketch):
 
     @property
     def total(self) -> float:  # type: ignore[override]
-        return float(sum(values @ weights for values, weights in self._parts))
+        return float(sum(values @ weights for values, weights, _ in self._parts))
 
     def copy(self) -> "Samples":
         return Samples(self._parts.copy(), self.count)

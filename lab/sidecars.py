@@ -1,7 +1,8 @@
 """What sidecars would show of emulated engines: counters, spans five seconds late, and a sample of steps."""
 
 from collections.abc import Iterable
-from itertools import pairwise
+from itertools import pairwise, takewhile
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from phasetune.exporters.recorder import MAX_REQUESTS, STEPS_PER_SLICE
 from phasetune.knobs import LiveStatus, Step
 from phasetune.lab.fleet import FRONT_END_SECONDS
 from phasetune.lab.pool import BLOCK_SIZE, EmulatedPool, Pod, Slice
-from phasetune.lab.samples import Samples
+from phasetune.lab.samples import Part, Samples
 from phasetune.metrics import TOKEN_EDGES
 from phasetune.observation import EngineInfo, Interval, Observation
 from phasetune.requests import Request
@@ -18,15 +19,36 @@ from phasetune.tuner.twin.simulate import GAP_EDGES
 from phasetune.tuner.workload import Floats, Ints
 
 BUDGET_FLOOR = 64
+SAMPLED = ("itl", "ttft", "decode", "e2e", "preparation", "queue", "prefill", "tpot")
+LENGTHS = ("prompt_length", "output_length")
 _TOKEN_EDGES = np.array(TOKEN_EDGES)
 
 
-def _histograms(lengths: Ints, slots: Ints) -> list[Histogram]:
+class _Piece(NamedTuple):
+    """One engine's share of a slice."""
+
+    interval: Interval
+    samples: dict[str, Part]
+    lengths: Floats | None
+    """For each of LENGTHS: the counts by bucket, and then the sum."""
+
+
+def _length_rows(lengths: Ints, slots: Ints) -> Floats:
     """By slot."""
     width, engines = len(TOKEN_EDGES) + 1, int(slots.max()) + 1
     counts = np.bincount(slots * width + np.searchsorted(_TOKEN_EDGES, lengths), minlength=engines * width)
-    rows = zip(counts.reshape(engines, width).astype(float).tolist(), np.bincount(slots, lengths).tolist(), strict=True)
-    return [Histogram(TOKEN_EDGES, tuple(row), total) for row, total in rows]
+    return np.column_stack([counts.reshape(engines, width), np.bincount(slots, lengths)])
+
+
+def _joined(pieces: list[_Piece], observation: Observation) -> None:
+    """As `Observation.merge` would, in a fraction of its time."""
+    observation.intervals = [piece.interval for piece in pieces]
+    for phase in SAMPLED:
+        if parts := [piece.samples[phase] for piece in pieces if phase in piece.samples]:
+            observation.sketches[phase] = Samples(parts, sum([part[2] for part in parts]))
+    if lengths := [piece.lengths for piece in pieces if piece.lengths is not None]:
+        for name, (*counts, total) in zip(LENGTHS, np.add.reduce(lengths).tolist(), strict=True):
+            observation.histograms[name] = Histogram(TOKEN_EDGES, tuple(counts), total)
 
 
 class Sidecars:
@@ -35,7 +57,7 @@ class Sidecars:
         self.info = EngineInfo(
             "vllm", ("emulated",), kv_tokens=pool.gpu.kv_tokens, block_size=BLOCK_SIZE, prefix_caching=True
         )
-        self._pieces: dict[float, dict[int, Observation]] = {}
+        self._pieces: dict[float, dict[int, _Piece]] = {}
         self._details: dict[tuple[float, int], tuple[list[Request], list[Step]]] = {}
 
     def observe(self, pod: Pod, seconds: float, detail: bool) -> Observation:
@@ -43,13 +65,13 @@ class Sidecars:
         live = LiveStatus(True, pool.in_force(pod), pool.launch, BUDGET_FLOOR)
         observation = Observation(name=pod.name, engine=self.info, live=live)
         since = max(pool.now - seconds, pod.ready_at)
-        slices = [piece for piece in pool.slices if piece.end - piece.seconds >= since - 1e-6]
+        slices = list(takewhile(lambda piece: piece.end - piece.seconds >= since - 1e-6, reversed(pool.slices)))[::-1]
         for piece in slices:
             if piece.end not in self._pieces:
                 self._pieces = {end: each for end, each in self._pieces.items() if end >= pool.slices[0].end}
                 self._details = {key: each for key, each in self._details.items() if key[0] in self._pieces}
                 self._pieces[piece.end] = self._summaries(piece)
-            observation.merge(self._pieces[piece.end][pod.slot])
+        _joined([self._pieces[piece.end][pod.slot] for piece in slices], observation)
         for piece in slices if detail else ():
             if (piece.end, pod.slot) not in self._details:
                 requests = list(self._requests(self._own(piece, pod.slot)))
@@ -75,37 +97,36 @@ class Sidecars:
             "prefill": rows["first"] - rows["scheduled"],
         }
 
-    def _summaries(self, piece: Slice) -> dict[int, Observation]:
+    def _summaries(self, piece: Slice) -> dict[int, _Piece]:
         """By slot, for each engine that was ready."""
         gauges, counters = ({name: v.tolist() for name, v in each.items()} for each in (piece.gauges, piece.counters))
+        samples, lengths = self._by_engine(piece.reported) if len(piece.reported) else ({}, {})
         summaries = {}
         for slot, (bins, counts) in piece.gaps.items():
             own = ({name: values[slot] for name, values in each.items()} for each in (gauges, counters))
-            interval = Interval(self.epoch + piece.end, piece.seconds, *own)
-            summaries[slot] = Observation(intervals=[interval])
+            interval, parts = Interval(self.epoch + piece.end, piece.seconds, *own), samples.get(slot, {})
             if len(bins):
                 interval.counters["gaps"] = gaps = float(counts.sum())
-                summaries[slot].sketches["itl"] = Samples([(GAP_EDGES[bins + 1], counts)], gaps)
-        if len(piece.reported):
-            self._add_requests(piece.reported, summaries)
+                parts["itl"] = GAP_EDGES[bins + 1], counts, gaps
+            summaries[slot] = _Piece(interval, parts, lengths.get(slot))
         return summaries
 
-    def _add_requests(self, reported: Ints, summaries: dict[int, Observation]) -> None:
+    def _by_engine(self, reported: Ints) -> tuple[dict[int, dict[str, Part]], dict[int, Floats]]:
+        """The phases and the lengths of these requests."""
         indices = reported[np.argsort(self.pool.routes[reported], kind="stable")]
         slots, ones = self.pool.routes[indices].astype(np.int64), np.ones(len(indices))
         prompt, output = (self.pool.requests[name][indices] for name in ("prompt", "output"))
         phases = {phase: (values, slots) for phase, values in self._times(indices).items()}
         longer = output > 1
         phases["tpot"] = phases["decode"][0][longer] / (output[longer] - 1), slots[longer]
+        samples: dict[int, dict[str, Part]] = {slot: {} for slot in slots.tolist()}
         for phase, (values, owners) in phases.items():
             starts = np.searchsorted(owners, np.arange(slots[-1] + 2)).tolist()
             for slot, (start, end) in enumerate(pairwise(starts)):
-                if end > start and slot in summaries:
-                    summaries[slot].sketches[phase] = Samples([(values[start:end], ones[start:end])], end - start)
-        for name, lengths in (("prompt_length", prompt), ("output_length", output)):
-            for slot, histogram in enumerate(_histograms(lengths, slots)):
-                if histogram.total and slot in summaries:
-                    summaries[slot].histograms[name] = histogram
+                if end > start:
+                    samples[slot][phase] = values[start:end], ones[start:end], end - start
+        lengths = np.stack([_length_rows(each, slots) for each in (prompt, output)], axis=1)
+        return samples, {slot: lengths[slot] for slot in samples}
 
     def _requests(self, indices: Ints) -> Iterable[Request]:
         rows = self.pool.requests.take(indices)

@@ -58,8 +58,10 @@ def request_limits(objectives: Sequence[Objective]) -> dict[str, float]:
     return {each.phase: each.target for each in sorted(objectives) if each.phase != "itl"}
 
 
-def _good(request: Request, limits: dict[str, float]) -> bool:
-    return all((getattr(request, phase) or 0.0) <= limit for phase, limit in limits.items())
+def _good(requests: list[Request], limits: dict[str, float]) -> list[Request]:
+    for phase, limit in limits.items():
+        requests = [request for request in requests if (getattr(request, phase) or 0.0) <= limit]
+    return requests
 
 
 def good_share(objectives: Sequence[Objective], service: Service) -> Estimate | None:
@@ -69,7 +71,7 @@ def good_share(objectives: Sequence[Objective], service: Service) -> Estimate | 
         return None
     timed = [request for request in service.requests if request.ttft is not None]
     if timed and all(phase in service.phases for phase in limits):
-        share = served * sum(_good(request, limits) for request in timed) / len(timed)
+        share = served * len(_good(timed, limits)) / len(timed)
         return Estimate(share, share, share)
     histograms = [service.back.histograms.get(phase) for phase in limits]
     bounds = [h.share_within(limit) for h, limit in zip(histograms, limits.values(), strict=True) if h and h.count]

@@ -27,11 +27,8 @@ def join(prefill: Sequence[Request], decode: Sequence[Request]) -> list[Request]
         handover = max(0.0, second.arrival - first.arrival - first.ttft) + second.ttft
         ttft = first.ttft + handover
         e2e = ttft + (second.decode or 0.0)
-        joined.append(
-            first._replace(
-                output_tokens=second.output_tokens, handover=handover, ttft=ttft, decode=second.decode, e2e=e2e
-            )
-        )
+        times = ttft, second.decode, e2e, first.preparation, first.queue, first.prefill, handover
+        joined.append(Request(first.arrival, first.prompt_tokens, second.output_tokens, *times, first.id, first.failed))
     return joined
 
 

@@ -39,6 +39,7 @@ def test_merged_sketches_are_within_one_percent_of_nearest_rank(parts, q):
     for part in parts:
         whole.merge(sketch(part))
     assert whole.bins == sketch(values).bins
+    assert Sketch.of(values).quantile(q).value == pytest.approx(exact(values, q), rel=0.0051)
     assert whole.quantile(q).value == pytest.approx(exact(values, q), rel=0.0051)
     assert bounds(whole.quantile(q), exact(values, q))
 
