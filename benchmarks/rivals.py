@@ -4,7 +4,10 @@ import argparse
 import hashlib
 import pickle
 import time
+from collections.abc import Callable, Iterable
 from functools import cache
+from pathlib import Path
+from typing import TypeVar
 
 from phasetune.lab.bench.contest import Contest, Entry
 from phasetune.lab.bench.scenarios import SLOS, Scenario, reference_scenarios
@@ -15,9 +18,23 @@ RESTS_ON = [
     *(f"lab/{name}.py" for name in ("fleet", "gpus", "pool", "router", "traffic")),
     *(f"lab/bench/{name}.py" for name in ("hindsight", "rivals", "scenarios", "trials")),
 ]
-KEPT = (
-    ROOT / "build/rivals" / hashlib.sha256(b"".join((ROOT / name).read_bytes() for name in RESTS_ON)).hexdigest()[:12]
-)
+T = TypeVar("T")
+
+
+def digest(files: Iterable[Path]) -> str:
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]
+
+
+KEPT = ROOT / "build/rivals" / digest(ROOT / name for name in RESTS_ON)
+
+
+def kept(file: Path, make: Callable[[], T]) -> T:
+    if not file.exists():
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.with_suffix(".part").write_bytes(pickle.dumps(make()))
+        file.with_suffix(".part").replace(file)
+    found: T = pickle.loads(file.read_bytes())
+    return found
 
 
 @cache
@@ -27,15 +44,12 @@ def scenarios() -> dict[str, Scenario]:
 
 def others(name: str, slo: str, seed: int) -> tuple[Contest, list[Entry]]:
     """As `phasetune bench` runs them, each seed's searches starting from the last one's answers."""
-    file = KEPT / f"{name}.{slo}.{seed}.pickle"
-    if not file.exists():
+
+    def run() -> tuple[Contest, list[Entry]]:
         contest = others(name, slo, seed - 1)[0] if seed else Contest.prepare(scenarios()[name], slo)
-        entries = contest.others(contest.arena(seed))
-        KEPT.mkdir(parents=True, exist_ok=True)
-        file.with_suffix(".part").write_bytes(pickle.dumps((contest, entries)))
-        file.with_suffix(".part").replace(file)
-    kept: tuple[Contest, list[Entry]] = pickle.loads(file.read_bytes())
-    return kept
+        return contest, contest.others(contest.arena(seed))
+
+    return kept(KEPT / f"{name}.{slo}.{seed}.pickle", run)
 
 
 def main() -> None:

@@ -58,7 +58,7 @@ def _service_rows(report: Report) -> Iterator[Row]:
 
 def _pool_rows(report: Report, pool: Pool, decisions: Counter[tuple[str, str]]) -> Iterator[Row]:
     name, view = pool.name, report.fleet.pools[pool.name]
-    state, in_force = report.outcome.state.pools.get(name, PoolState()), report.in_force.get(name)
+    state, in_force = report.outcome.state.pools.get(name, PoolState()), report.outcome.in_force.get(name)
     yield metrics.POOL_GPUS, (name,), view.desired * view.gpus_per_replica
     yield metrics.POOL_REPLICAS, (name, "in_force"), view.desired
     yield metrics.POOL_REPLICAS, (name, "ready"), sum(replica.ready for replica in view.replicas)

@@ -15,7 +15,6 @@ from phasetune.controller.decide.state import State, Study
 from phasetune.controller.decide.study import run_study
 from phasetune.controller.decide.tick import Inputs, Outcome, decide, stand_down
 from phasetune.errors import InputError
-from phasetune.knobs import Knobs
 from phasetune.observation import Observation
 from phasetune.slo import Spec
 
@@ -43,7 +42,6 @@ class Report:
     spec: Spec
     fleet: Fleet
     assessment: Assessment
-    in_force: dict[str, Knobs | None]
     outcome: Outcome
     seconds: float
 
@@ -71,7 +69,7 @@ class Loop:
         now = self.clock()
         outcome = decide(spec, inputs, self.state, now)
         outcome = replace(outcome, troubles=outcome.troubles + self._failed_actions)
-        report = Report(now, spec, fleet, inputs.assessment, outcome.in_force, outcome, self.clock() - began)
+        report = Report(now, spec, fleet, inputs.assessment, outcome, self.clock() - began)
         await self._carry_out(report)
         for order in outcome.studies:
             if order.pool.name not in self._studies:
@@ -85,7 +83,7 @@ class Loop:
             future.cancel()
         if self.report is None or not any(pool.trial for pool in self.state.pools.values()):
             return None
-        report = replace(self.report, outcome=stand_down(self.state, self.clock()))
+        report = replace(self.report, outcome=stand_down(self.state, self.report.outcome.in_force, self.clock()))
         await self._carry_out(report)
         return report
 

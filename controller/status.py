@@ -44,7 +44,8 @@ def _conditions(report: Report, earlier: Document) -> list[Document]:
 
 def _pool(report: Report, pool: Pool) -> Document:
     view, state = report.fleet.pools[pool.name], report.outcome.state.pools.get(pool.name, PoolState())
-    study, in_force, advising = state.tuning.study, report.in_force.get(pool.name), report.spec.mode != "Observe"
+    study, in_force = state.tuning.study, report.outcome.in_force.get(pool.name)
+    advising = report.spec.mode != "Observe"
     document: Document = {
         "name": pool.name,
         "role": pool.role,

@@ -18,13 +18,12 @@ from phasetune.tuner.twin.simulate import one_pool
 class Bench(LabTarget):
     """A lab whose view and telemetry a test can bend."""
 
-    def __init__(self, slo, replicas=1, rate=5.0, minutes=30, layout=None, lengths=(traffic.CHAT,), seed=0):
+    def __init__(self, slo, replicas=1, rate=5.0, minutes=30, layout=None, lengths=(traffic.CHAT,), seed=0, load=None):
         rng = np.random.default_rng(seed)
         arrival = traffic.arrivals(rate if callable(rate) else lambda time: np.full_like(time, rate), minutes * 60, rng)
         layout = layout or one_pool(DEFAULT_KNOBS, replicas)
-        super().__init__(
-            EmulatedFleet(traffic.generated(arrival, rng, *lengths), smooth_gpu(), layout, detailed=True), slo
-        )
+        load = load or traffic.generated(arrival, rng, *lengths)
+        super().__init__(EmulatedFleet(load, smooth_gpu(), layout, detailed=True), slo)
         self.spec, self.view, self.pause, self.bend, self.actions = slo, {}, None, lambda observation: observation, []
         self.loop, self.pool = Loop(self, State(), self.clock, AtOnce()), self.emulated.front
 

@@ -18,6 +18,8 @@ from tests.processes import ROOT
 
 SLO_FILE = ROOT / "examples" / "slo.yaml"
 CHAT = {"ttft": {"p95": "1.5s"}, "tpot": {"p95": "60ms"}, "itl": {"p99": "80ms"}}
+EASY = {"ttft": {"p95": "1.5s"}, "tpot": {"p95": "60ms"}}
+KNOBS_ONLY, REPLICAS_ONLY = ([{"manage": [what]}] for what in ("knobs", "replicas"))
 PROFILE = Profile(
     evidence=("live",), cost=StepCost.of([0.003, 0.011, 6e-5, 8e-8, 2e-9]), engine=EngineTraits(kv_tokens=400_000)
 )

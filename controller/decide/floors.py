@@ -3,12 +3,13 @@
 import math
 
 from phasetune.controller.decide.demand import work
-from phasetune.controller.decide.need import provision
+from phasetune.controller.decide.need import ROOM_TO_SHRINK, provision
+from phasetune.controller.decide.orders import EVIDENCE_SECONDS, SOLID_REQUESTS
 from phasetune.controller.decide.situation import RECENT_SECONDS, Situation
 from phasetune.controller.decide.state import PoolState, Scaling
 from phasetune.controller.decide.trial import SAMPLES_TO_JUDGE, enough
 
-BREACH_FLOOR_SECONDS = 900.0
+BREACH_FLOOR_SECONDS = 1800.0
 REGRET_SECONDS, WARY_SECONDS, WARY_ROOM = 1800.0, 3600.0, 1.05
 """After a scale-down is taken back within the first time, the next ones need this much room for the second."""
 NEAR_MISS, BACKLOG_RATIO = 0.9, 3.0
@@ -25,23 +26,44 @@ def _recent_load(state: PoolState) -> float:
     return sum(each.rate * work(study.profile, each) for each in samples) / len(samples) if study and samples else 0.0
 
 
-def heed_strain(situation: Situation, state: PoolState) -> PoolState:
-    """A minute near or over a target that the twin did not foresee shows that the pool has no replica to give."""
-    study, scaling, ready = state.tuning.study, state.scaling, len(situation.ready)
-    if not study or state.trial or situation.now - max(state.knobs_changed_at, scaling.grew_at) < RECENT_SECONDS:
-        return state
-    load = _recent_load(state)
-    strained = any(
+def _settled(situation: Situation, state: PoolState) -> bool:
+    """Whether the last minute shows the knobs and the replicas of now."""
+    return not state.trial and situation.now - max(state.knobs_changed_at, state.scaling.grew_at) >= RECENT_SECONDS
+
+
+def strained(situation: Situation, state: PoolState) -> bool:
+    """Whether the last minute was near or over a target, and the twin did not foresee that."""
+    study, ready = state.tuning.study, len(situation.ready)
+    if not study or not _settled(situation, state):
+        return False
+    surprising = any(
         check.ratio > max(NEAR_MISS, SURPRISE * study.current.ratios.get(check.objective.name, math.inf))
         and enough(check, SAMPLES_TO_JUDGE)
         for check in situation.verdict.checks
     )
     # In a pool that is half idle, plainly overloaded or working off a backlog, the cause is another.
-    busy = BUSY * ready * study.current.capacity < load <= ready * study.current.capacity
-    if not strained or not busy or any(check.ratio > BACKLOG_RATIO for check in situation.verdict.checks):
+    busy = BUSY * ready * study.current.capacity < _recent_load(state) <= ready * study.current.capacity
+    return surprising and busy and not any(check.ratio > BACKLOG_RATIO for check in situation.verdict.checks)
+
+
+def heed_strain(situation: Situation, state: PoolState) -> PoolState:
+    """A strained pool has no replica to give."""
+    if not strained(situation, state):
         return state
-    floor = max(ready, breach_floor(situation, state))
-    return state.but(scaling=_with_floor(scaling, floor, load, situation.now))
+    floor = max(len(situation.ready), breach_floor(situation, state))
+    return state.but(scaling=_with_floor(state.scaling, floor, _recent_load(state), situation.now))
+
+
+def heed_proof(situation: Situation, state: PoolState) -> PoolState:
+    """A study of the first few minutes, or of few requests, gives way to a load that the pool is seen to carry."""
+    study, demand = state.tuning.study, state.scaling.demand
+    if not (study and study.current.capacity and demand and situation.ready and _settled(situation, state)):
+        return state
+    carried = _recent_load(state) / len(situation.ready) / study.current.capacity
+    thin = study.time - demand[0].time < EVIDENCE_SECONDS or study.weight < SOLID_REQUESTS
+    if not thin or situation.blind or situation.verdict.status != "met" or carried <= 1:
+        return state
+    return state.but(tuning=state.tuning.but(study=study.scaled(carried)))
 
 
 def _with_floor(scaling: Scaling, replicas: int, load: float, now: float) -> Scaling:
@@ -55,7 +77,7 @@ def breach_floor(situation: Situation, state: PoolState) -> int:
         return 0
     share = 1.0
     if study and scaling.demand and scaling.floor_load:
-        share = min(1.0, provision(situation, scaling.demand, study).lately / scaling.floor_load)
+        share = min(1.0, ROOM_TO_SHRINK * provision(situation, scaling.demand, study).expected / scaling.floor_load)
     return min(math.ceil(scaling.floor * share), situation.view.desired)
 
 
@@ -69,4 +91,4 @@ def carried_out(situation: Situation, state: PoolState, replicas: int, for_breac
         scaling = scaling.but(wary_until=now + WARY_SECONDS)
     if for_breach:
         scaling = _with_floor(scaling, replicas, _recent_load(state), now)
-    return scaling.but(raised_at=now)
+    return scaling.but(raised_at=now, equivalent=0)

@@ -1,9 +1,10 @@
 """Decides the token budget and the batch cap: when to try the study's best, and what becomes of a trial."""
 
+import math
 from collections import Counter
 
 from phasetune.controller.decide.fleet import SetKnobs, Trouble
-from phasetune.controller.decide.learning import WORTHWHILE_GAIN, combined, gain
+from phasetune.controller.decide.learning import WORTHWHILE_GAIN, combined, gain, promoted
 from phasetune.controller.decide.orders import SOLID_REQUESTS
 from phasetune.controller.decide.schedules import frozen
 from phasetune.controller.decide.situation import Journal, Situation
@@ -16,6 +17,9 @@ from phasetune.units import format_duration
 
 SLOW_TRIAL_RATE, SLOW_TRIAL_GAIN = 1.0, 1.15
 """Under this many requests a second on a replica, a trial holds scale-down for minutes and must promise more."""
+SCATTERS_TO_GAIN = 2.0
+SURE_GAIN = 1.3
+"""One solid study that finds this much needs no second. A thinner one must find more."""
 TIGHT = 0.15
 """With less room than this, better knobs are worth having even if they free no replica."""
 CONFIRM_SECONDS = 150.0
@@ -110,11 +114,14 @@ def _why_change(situation: Situation, study: Study, needed_replicas: int) -> str
         return None
     if current.worst > 1 and best.worst < current.worst and situation.verdict.status != "met":
         return relief
+    # Knobs that are a little better for these minutes' traffic may be worse for the next, if it keeps changing.
+    if gain(study) < math.exp(SCATTERS_TO_GAIN * study.scatter):
+        return None
     if gain(study) < SLOW_TRIAL_GAIN and study.load / study.work_per_request < SLOW_TRIAL_RATE:
         return None
     tight = current.capacity < study.load * (1 + max(situation.spec.headroom or 0.0, TIGHT))
     could_shrink = situation.scales and situation.view.desired > (situation.pool.replicas.min or 1)
-    sure = study.confirmed or (gain(study) >= 1.3 and study.requests >= SOLID_REQUESTS)
+    sure = study.confirmed or gain(study) >= SURE_GAIN ** math.sqrt(max(1, SOLID_REQUESTS / study.requests))
     if sure and (tight or could_shrink or needed_replicas > situation.view.desired):
         return f"a replica would carry {gain(study) - 1:.0%} more load" if current.capacity else relief
     return None
@@ -203,8 +210,11 @@ def advance_trial(situation: Situation, state: PoolState, seen: Observation | No
         return state
     journal.record(name, ruling.outcome, f"{trial.knobs}: {ruling.reason}", **ruling.evidence)
     if ruling.outcome == "promote":
-        tuning = state.tuning.but(knobs=trial.knobs, study=study.but(current=study.best, confirmed=False))
-        state = state.but(scaling=state.scaling.but(floor=0))  # It was what the old knobs needed.
+        after = promoted(study)
+        tuning = state.tuning.but(knobs=trial.knobs, study=after)
+        share = study.current.capacity / after.current.capacity if after.current.capacity else 1.0
+        equivalent = max(1, math.ceil(share * situation.view.desired))
+        state = state.but(scaling=state.scaling.but(floor=0, equivalent=equivalent))  # A floor was for the old knobs.
     else:
         again = any(_similar(failure.knobs, trial.knobs) for failure in state.tuning.failures)
         seconds = SECOND_CHANCE_SECONDS if ruling.hasty and not again else REMEMBER_SECONDS[ruling.outcome]

@@ -6,13 +6,22 @@ from phasetune.controller.decide.state import Study
 
 WORTHWHILE_GAIN = 1.05
 FULL_WEIGHT_REQUESTS = 3000
-FADE = 0.65
-"""Of the weight of all earlier studies, with each new one."""
+FADE, LEAST_FADE = 0.65, 0.9
+"""Of the weight of all earlier studies, with each new one of full weight and with a thin one."""
 SAME_MIX = 1.5
+TRUSTED = 0.96
 
 
 def gain(study: Study) -> float:
     return study.best.capacity / study.current.capacity if study.current.capacity else float(1e9 * study.best.capacity)
+
+
+def promoted(study: Study) -> Study:
+    """Of many settings the best was partly the luckiest, so not all of its gain is counted on until it is studied."""
+    trusted = TRUSTED * math.exp(-study.scatter)
+    capacity = max(min(study.current.capacity, study.best.capacity), round(trusted * study.best.capacity, 5))
+    best = study.best.but(capacity=capacity)
+    return study.but(current=best, best=best, confirmed=False, weight=min(study.weight, FULL_WEIGHT_REQUESTS))
 
 
 def combined(last: Study | None, study: Study) -> Study:
@@ -26,10 +35,14 @@ def combined(last: Study | None, study: Study) -> Study:
     same_mix = 1 / SAME_MIX < study.work_per_request / last.work_per_request < SAME_MIX
     if not (same_mix and study.current.capacity and last.current.capacity and last.fits == study.fits):
         return study.but(scatter=last.scatter)
-    weight, surprise = own + FADE * last.weight, math.log(study.current.capacity / last.current.capacity)
+    fade = min(FADE ** (own / FULL_WEIGHT_REQUESTS), LEAST_FADE)
+    weight, surprise = own + fade * last.weight, math.log(study.current.capacity / last.current.capacity)
     share = own / weight
     factor = math.exp(-surprise * (1 - share))
     # A surprise tells of the traffic only as far as both sides of it were well founded.
     telling = min(share, 1 - share)
     scatter = math.sqrt((1 - telling) * last.scatter**2 + telling * surprise**2)
+    if last.best.knobs == study.best.knobs and last.best.capacity and study.best.capacity:
+        pooled = gain(study) ** share * gain(last) ** (1 - share)
+        study = study.but(best=study.best.but(capacity=pooled * study.current.capacity))
     return study.scaled(factor).but(weight=round(weight), scatter=round(scatter, 4))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from phasetune.controller.decide.demand import work
-from phasetune.controller.decide.situation import Situation
+from phasetune.controller.decide.situation import RECENT_SECONDS, Situation
 from phasetune.controller.decide.state import PoolState, Study
 from phasetune.knobs import Knobs
 from phasetune.slo import Objective, Pool
@@ -18,9 +18,9 @@ REPLICAS_READ = (3, 48)
 """At least and at most: as many as it takes to fill a sample."""
 PERIOD_SECONDS, BREACH_PERIOD_SECONDS = 300.0, 120.0
 SEARCH_PERIOD_SECONDS = 1800.0
-DRIFT = 1.3
+DRIFT, DRIFT_DOUBT = 1.25, 2.5
 SOLID_REQUESTS = 1000
-"""A study of fewer is not built on: the next one searches again, and must agree unless something is broken."""
+"""Studies of fewer in all are not built on: the next one searches again, and must agree unless something is broken."""
 SAMPLE_REQUESTS = 2000
 
 
@@ -57,15 +57,18 @@ def order_study(situation: Situation, state: PoolState) -> StudyOrder | None:
     else:
         samples = state.scaling.demand[-3:]
         each = fmean(work(study.profile, sample) for sample in samples) if samples else study.work_per_request
-        broken, sound = situation.verdict.status == "broken", study.fits and study.requests >= SOLID_REQUESTS
+        # Where few requests come and some are very long, a minute's mean differs by chance.
+        arrivals = RECENT_SECONDS * fmean(sample.rate for sample in samples) if samples else 0.0
+        drift = DRIFT + DRIFT_DOUBT * math.sqrt(study.grain / study.work_per_request / max(1.0, arrivals))
+        broken, sound = situation.verdict.status == "broken", study.fits and study.weight >= SOLID_REQUESTS
         # A first study rests on one minute, which is short for long requests.
         young = not sound and now - (state.scaling.demand[0].time if samples else now) < PERIOD_SECONDS
-        urgent = broken or young or _drifted(each, study.work_per_request)
-        due = since >= (BREACH_PERIOD_SECONDS if urgent else PERIOD_SECONDS)
+        urgent = broken or young or _drifted(each, study.work_per_request, drift)
+        due = min(since, now - state.knobs_changed_at) >= (BREACH_PERIOD_SECONDS if urgent else PERIOD_SECONDS)
         stale = now - study.searched_at >= (PERIOD_SECONDS if broken else SEARCH_PERIOD_SECONDS)
         earlier = (
             study
-            if sound and study.current.capacity and not stale and not _drifted(each, study.searched_work)
+            if sound and study.current.capacity and not stale and not _drifted(each, study.searched_work, drift)
             else None
         )
     seconds = min(EVIDENCE_SECONDS, now - state.knobs_changed_at)
@@ -100,5 +103,5 @@ def order_study(situation: Situation, state: PoolState) -> StudyOrder | None:
     )
 
 
-def _drifted(work_now: float, work_then: float) -> bool:
-    return not work_then / DRIFT < work_now < work_then * DRIFT
+def _drifted(work_now: float, work_then: float, factor: float) -> bool:
+    return not work_then / factor < work_now < work_then * factor

@@ -4,16 +4,17 @@ import math
 from dataclasses import dataclass, replace
 
 from phasetune.controller.decide import floors
-from phasetune.controller.decide.demand import measure, work
+from phasetune.controller.decide.demand import HISTORY_SECONDS, measure, work
 from phasetune.controller.decide.fleet import Trouble
-from phasetune.controller.decide.need import STABLE_SECONDS, backlog, lowest_step, provision, waiting
+from phasetune.controller.decide.need import ROOM_TO_SHRINK, backlog, lowest_step, provision, saturated_rate, waiting
 from phasetune.controller.decide.schedules import scheduled_minimum
 from phasetune.controller.decide.situation import RECENT_SECONDS, Situation
 from phasetune.controller.decide.state import PoolState, Scaling, Study
 from phasetune.tuner.verdict import Verdict, missed_share
 
-HISTORY_SECONDS = 1800.0
 SAMPLE_GAP_SECONDS = 14.0
+HOLD_SECONDS = 300.0
+"""Capacity that was just asked for or found is kept this long: about what a drain and the next start would cost."""
 LASTING_BREACH_SECONDS = 40.0
 MOST_GROWTH = 3
 CALM_RATIO, CALM_SECONDS = 0.5, 600.0
@@ -46,7 +47,7 @@ def replica_bounds(situation: Situation) -> tuple[int, int]:
 def observe(situation: Situation, scaling: Scaling, window: Verdict | None) -> Scaling:
     now, verdict = situation.now, situation.verdict
     history = [sample for sample in scaling.demand if now - HISTORY_SECONDS < sample.time <= now]
-    sample = measure(list(situation.seen.values()), now)
+    sample = measure(list(situation.seen.values()), now, history)
     if sample and (not history or now - history[-1].time >= SAMPLE_GAP_SECONDS):
         # Replicas that cannot be seen are taken to carry as much as the others.
         sample = sample._replace(rate=round(sample.rate * len(situation.ready) / len(situation.seen), 3))
@@ -62,7 +63,7 @@ def observe(situation: Situation, scaling: Scaling, window: Verdict | None) -> S
     return _follow_others(situation, scaling).but(
         demand=tuple(history),
         ready=len(situation.ready),
-        grew_at=now if len(situation.ready) > scaling.ready else scaling.grew_at,
+        grew_at=now if len(situation.ready) > scaling.ready and scaling.seen is not None else scaling.grew_at,
         breached_since=(scaling.breached_since or now) if broken else None,
         calm_since=(scaling.calm_since or now) if calm else None,
     )
@@ -120,9 +121,13 @@ def _modelled(situation: Situation, state: PoolState, study: Study) -> Wish:
     if not hoped:
         return Wish(view.desired, "more replicas would not help: these knobs miss the SLO at any load", view.desired)
     loads, each = provision(situation, demand, study), work(study.profile, demand[-1])
+    if not state.trial and (served := saturated_rate(situation)):
+        hoped = min(hoped, served * each)
     queued, extra = view.router_waiting + waiting(situation), backlog(situation, loads, each)
     # Replicas that do not serve are made up for, but only a few: if all new pods fail, more of them will not help.
     spare = situation.pool.spare_replicas + min(len(situation.hung) + view.stuck, 2)
+    if strained := floors.strained(situation, state):  # Measurements decide what the margins leave open.
+        loads = loads._replace(least=ROOM_TO_SHRINK * loads.ample, ample=ROOM_TO_SHRINK * loads.ample)
     need = (loads.ample + extra) / hoped + spare
     reason = (
         f"{loads.expected / each:.3g} requests/s expected and {loads.ample / each:.3g} provided for, "
@@ -131,12 +136,15 @@ def _modelled(situation: Situation, state: PoolState, study: Study) -> Wish:
     if (loads.least + extra) / hoped + spare > view.desired:
         # One wrong estimate must not multiply the pool before a single new replica has been measured.
         most = max(view.desired, MOST_GROWTH * len(situation.ready), len(situation.ready) + 4)
-        return Wish(min(math.ceil(need), most), reason, need)
-    if not study.current.capacity or situation.now - max(demand[0].time, state.scaling.raised_at) < STABLE_SECONDS:
+        return Wish(min(math.ceil(need), most), reason, need, for_breach=strained)
+    scaling = state.scaling
+    holding = situation.now - max(demand[0].time, scaling.raised_at) < HOLD_SECONDS
+    kept = (scaling.equivalent or view.desired) if holding else 0
+    if not study.current.capacity:
         return Wish(view.desired, reason, need)
-    room = floors.WARY_ROOM if situation.now < state.scaling.wary_until else 1.0
-    peak = (room * loads.lately + extra) / study.current.capacity + spare
-    return Wish(min(view.desired, max(math.ceil(peak), lowest_step(view.desired, peak))), reason, need)
+    room = floors.WARY_ROOM if situation.now < scaling.wary_until else 1.0
+    enough = (room * loads.safe + extra) / study.current.capacity + spare
+    return Wish(min(view.desired, max(math.ceil(enough), lowest_step(view.desired, enough), kept)), reason, need)
 
 
 def _measured(situation: Situation, scaling: Scaling) -> Wish:
@@ -217,34 +225,3 @@ def limited(situation: Situation, state: PoolState, wanted: Wish) -> Wish:
     if wanted.replicas > high:
         wanted = replace(wanted, replicas=high, reason=f"the pool's maximum; {wanted.reason}")
     return wanted
-
-
-def share_out(
-    wishes: dict[str, Wish], situations: dict[str, Situation], gpus: int, why: str, firm: bool = True
-) -> dict[str, Wish]:
-    """Takes replicas from whichever pool is best off, until the wishes fit in `gpus`.
-
-    Only a `firm` limit takes a running replica from a pool that must not shrink.
-    """
-
-    def least(name: str) -> int:
-        view = situations[name].view
-        running = view.desired - view.unschedulable if wishes[name].held and not firm else 0
-        return max(replica_bounds(situations[name])[0], running)
-
-    wishes = dict(wishes)
-    while sum(each.replicas * situations[name].view.gpus_per_replica for name, each in wishes.items()) > gpus:
-        spare = [name for name, each in wishes.items() if each.replicas > least(name)]
-        if not spare:
-            break
-        # A pool that must not shrink gives up a scale-up, and beyond that only what no other pool can.
-        name = max(
-            spare,
-            key=lambda name: (
-                wishes[name].replicas > situations[name].view.desired or not wishes[name].held,
-                (wishes[name].replicas - 1) / max(wishes[name].need, 1e-9),
-            ),
-        )
-        reason = wishes[name].reason.removeprefix(f"{why}; ")
-        wishes[name] = replace(wishes[name], replicas=wishes[name].replicas - 1, reason=f"{why}; {reason}")
-    return wishes

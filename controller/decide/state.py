@@ -58,6 +58,8 @@ class Study(Stored):
     load: float
     """Per replica, in the unit of capacity."""
     work_per_request: float
+    grain: float = 0.0
+    """The mean square of a request's work over its mean."""
     current: Option
     best: Option
     confirmed: bool = False
@@ -108,6 +110,8 @@ class Demand(NamedTuple):
     """A request's mean, as are the next two."""
     cached_tokens: float
     output_tokens: float
+    context_tokens: float = 0.0
+    """What the KV cache holds for a running request. Zero where that is not known."""
 
 
 class Scaling(Stored):
@@ -128,6 +132,8 @@ class Scaling(Stored):
     """Since the last tick."""
     acted_at: float = 0.0
     raised_at: float = 0.0
+    equivalent: int = 0
+    """After a promotion: the count that carries as much as the pool did before it."""
     wary_until: float = 0.0
     """A scale-down had to be taken back, so the next one needs more room."""
     replaced: int | None = None

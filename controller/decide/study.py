@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cache
 from statistics import harmonic_mean, median_low
 
-from phasetune.controller.decide.demand import work
+from phasetune.controller.decide.demand import context_tokens, work
 from phasetune.controller.decide.orders import SAMPLE_REQUESTS, StudyOrder
 from phasetune.controller.decide.state import Demand, Option, Study
 from phasetune.errors import InputError
@@ -50,12 +50,14 @@ def run_study(order: StudyOrder, observations: Sequence[Observation]) -> Study:
     profile, slower = _fitted(order, [each for each, _ in loads[:REPLICAS_FITTED]], traits)
     fits = all(profile.fit_error.get(each.phase, 0.0) <= MAX_FIT_ERROR for each in order.objectives)
     # A replay starts on an empty engine, so it cannot show a backlog. Step times are not affected by one.
-    behind = mean_wait(busiest) > BACKLOG_SECONDS and not fits
+    patience = min([BACKLOG_SECONDS, *(each.target for each in order.objectives if each.phase in ("ttft", "queue"))])
+    behind = mean_wait(busiest) > patience and not fits
     fits = fits or (behind and profile.evidence == ("live",))
     own = [load for _, load in loads]
     # The forecast provides for swings from minute to minute, so capacity must not allow for them a second time.
     even = evened(own, [_first_arrival(*pair) for pair in loads], [gpu_seconds(profile, load) for load in own])
-    study = _searched(order, profile, fits, chained(own), chained(even)).scaled(1 / slower)
+    context = context_tokens([each for each, _ in loads])
+    study = _searched(order, profile, fits, chained(own), chained(even), context).scaled(1 / slower)
     # Behind a backlog the requests that finish are not those that arrive, so they count for little.
     return study.but(requests=MIN_REQUESTS) if behind else study
 
@@ -107,11 +109,11 @@ def _space(order: StudyOrder, profile: Profile, fits: bool, sample: Workload) ->
     )
 
 
-def _searched(order: StudyOrder, profile: Profile, fits: bool, seen: Workload, even: Workload) -> Study:
+def _searched(order: StudyOrder, profile: Profile, fits: bool, seen: Workload, even: Workload, context: float) -> Study:
     sample, steady = seen.share(1, SAMPLE_REQUESTS), even.share(1, SAMPLE_REQUESTS, mix_gaps=True)
     whole = even.share(1, min(max(len(even), SAMPLE_REQUESTS), WEIGHED_REQUESTS), mix_gaps=True)
-    means = (float(each.mean()) for each in (whole.prompt, whole.cached, whole.output))
-    demand = Demand(order.time, seen.rate, *means)
+    prompt, cached, output = (float(each.mean()) for each in (whole.prompt, whole.cached, whole.output))
+    demand = Demand(order.time, seen.rate, prompt, cached, output, context)
     space, per_request = _space(order, profile, fits, sample), work(profile, demand)
     exact = Ladder(profile, sample, order.objectives)
     aims = tightened(order.objectives, AIM)
@@ -141,6 +143,7 @@ def _searched(order: StudyOrder, profile: Profile, fits: bool, seen: Workload, e
     current, chosen = option(order.knobs), option(best[0].knobs)
     if space.holds(order.knobs) and current.capacity > chosen.capacity and current.worst <= max(1, chosen.worst):
         chosen = current
+    works = gpu_seconds(profile, seen)
     return Study(
         time=order.time,
         goal=order.goal,
@@ -149,6 +152,7 @@ def _searched(order: StudyOrder, profile: Profile, fits: bool, seen: Workload, e
         requests=len(seen),
         load=round(demand.rate * per_request, 5),
         work_per_request=per_request,
+        grain=float(works @ works / works.sum()),
         current=current,
         best=chosen,
         searched_at=earlier.searched_at if earlier else order.time,

@@ -1,9 +1,9 @@
 """One tick of the controller: (SLO, observations, saved state, time) in; new state, actions and reasons out."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
-from phasetune.controller.decide import floors, knobs, replicas
+from phasetune.controller.decide import floors, knobs, replicas, sharing
 from phasetune.controller.decide.assess import Assessment
 from phasetune.controller.decide.fleet import Action, Fleet, SetKnobs, SetReplicas, Trouble
 from phasetune.controller.decide.orders import StudyOrder, order_study
@@ -37,7 +37,7 @@ class Outcome:
     decisions: list[Decision]
     troubles: list[Trouble]
     studies: list[StudyOrder]
-    in_force: dict[str, Knobs | None] = field(default_factory=dict)
+    in_force: dict[str, Knobs | None]
     """By pool: the knobs that most replicas run, a trial aside."""
     final: bool = False
 
@@ -126,7 +126,7 @@ def _tune(situation: Situation, state: PoolState, inputs: Inputs, journal: Journ
             state = knobs.adopt_study(situation, state, result, journal)
     state = knobs.advance_trial(situation, state, inputs.trials.get(name), journal)
     state = knobs.heed_watchdog(situation, state, journal)
-    state = floors.heed_strain(situation, state)
+    state = floors.heed_strain(situation, floors.heed_proof(situation, state))
     if situation.spec.mode == "Observe":
         return state
     _report_limits(situation, state, journal)
@@ -158,18 +158,10 @@ def _scale(
 ) -> tuple[dict[str, PoolState], list[SetReplicas]]:
     free = {name: replicas.wish(situation, pools[name]) for name, situation in seen.items()}
     wishes = {name: replicas.limited(seen[name], pools[name], each) for name, each in free.items()}
-    # A pool that phasetune does not scale takes its GPUs first.
-    fixed = [name for name, situation in seen.items() if situation.view.scalable and not situation.scales]
-    taken = sum(seen[name].view.desired * seen[name].view.gpus_per_replica for name in fixed)
-    movable = {name: each for name, each in wishes.items() if name not in fixed}
-    if spec.gpus.max:
-        movable = replicas.share_out(movable, seen, spec.gpus.max - taken, f"gpus.max is {spec.gpus.max}")
-    if (available := _available_gpus(seen, journal)) is not None:
-        movable = replicas.share_out(
-            movable, seen, available - taken, f"the cluster has room for {available} GPUs", firm=False
-        )
+    wishes = sharing.within_gpus(spec, wishes, seen, journal)
+    moving = {name for name, wish in wishes.items() if _may_move(seen[name], pools[name], wish.replicas)}
     after, actions = {}, []
-    for name, wanted in _within_free_gpus(wishes | movable, seen, pools).items():
+    for name, wanted in sharing.within_free_gpus(wishes, seen, moving).items():
         situation, desired = seen[name], seen[name].view.desired
         advised = replicas.with_advised_knobs(situation, pools[name])
         scaling = pools[name].scaling.but(wanted=wanted.replicas, uncapped=free[name].replicas, advised=advised)
@@ -197,41 +189,7 @@ def _may_move(situation: Situation, state: PoolState, count: int) -> bool:
     return situation.acts and situation.scales and not replicas.contested(situation, state.scaling) and not paused
 
 
-def _within_free_gpus(
-    wishes: dict[str, replicas.Wish], seen: dict[str, Situation], pools: dict[str, PoolState]
-) -> dict[str, replicas.Wish]:
-    """A scale-up must not count on GPUs that the other pool should give up and may not, as during a pause."""
-    moving = {name for name, wish in wishes.items() if _may_move(seen[name], pools[name], wish.replicas)}
-    counts = {name: wish.replicas if name in moving else seen[name].view.desired for name, wish in wishes.items()}
-    within = dict(wishes)
-    for name in moving:
-        situation, limit = seen[name], seen[name].spec.gpus.max
-        if limit:
-            free = limit - sum(
-                count * seen[other].view.gpus_per_replica for other, count in counts.items() if other != name
-            )
-            least = max(situation.view.desired, replicas.replica_bounds(situation)[0])
-            if (most := max(least, free // situation.view.gpus_per_replica)) < wishes[name].replicas:
-                within[name] = replace(
-                    wishes[name], replicas=most, reason=f"gpus.max is {limit}; {wishes[name].reason}"
-                )
-    return within
-
-
-def _available_gpus(seen: dict[str, Situation], journal: Journal) -> int | None:
-    """While pods wait for GPUs: those that the pools hold, to be shared out between them.
-
-    A lone pool has nobody to share with, and its waiting pods are what makes a cluster autoscaler add nodes.
-    """
-    waiting = {name: situation.view for name, situation in seen.items() if situation.view.unschedulable}
-    for name, view in waiting.items():
-        journal.trouble(name, Trouble("OutOfGpus", f"{view.unschedulable} replica(s) stay Pending for lack of GPUs"))
-    if not waiting or len(seen) == 1:
-        return None
-    return sum((each.view.desired - each.view.unschedulable) * each.view.gpus_per_replica for each in seen.values())
-
-
-def stand_down(state: State, now: float) -> Outcome:
+def stand_down(state: State, in_force: dict[str, Knobs | None], now: float) -> Outcome:
     """Ends every trial, for a controller that is about to stop and could not watch it."""
     journal = Journal(now, dict(state.said))
     pools, actions = dict(state.pools), []
@@ -240,4 +198,5 @@ def stand_down(state: State, now: float) -> Outcome:
             pools[name] = knobs.end_trial(name, pool, "the controller is stopping", journal)
             actions.append(SetKnobs(name, pool.trial.replica, pool.tuning.knobs))
     decisions = (*state.decisions, *journal.decisions)[-KEPT_DECISIONS:]
-    return Outcome(state.but(pools=pools, decisions=decisions), list(actions), journal.decisions, [], [], final=True)
+    state = state.but(pools=pools, decisions=decisions)
+    return Outcome(state, list(actions), journal.decisions, [], [], in_force, final=True)

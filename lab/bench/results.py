@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from math import inf
 from statistics import fmean, median
 from typing import Any, TypeVar
 
@@ -57,6 +58,10 @@ def summary(entries: Sequence[Entry]) -> list[str]:
         ratios = [row["overRival"] for row in own if row["overRival"]]
         rival = f"{median(ratios) - 1:+.0%} GPU-hours against the cheapest rival" if ratios else "no rival attains 95%"
         over_oracle = median(row["overOracle"] for row in own) - 1
+        # Saving GPUs by missing the SLO is no win.
+        strict = median([r["overRival"] if r["attainment"] >= ENOUGH else inf for r in own if r["overRival"]] or [inf])
+        if strict < inf and strict != median(ratios):
+            rival += f" ({strict - 1:+.0%} with its misses counted as losses)"
         lines.append(
             f"{slo}, from {knobs} knobs: {rival}, {over_oracle:+.0%} against the oracle; "
             f"95% attained in {sum(row['attainment'] >= ENOUGH for row in own)} of {len(own)} scenarios"

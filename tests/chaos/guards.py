@@ -5,7 +5,7 @@ import inspect
 import textwrap
 from typing import NamedTuple
 
-from phasetune.controller.decide import knobs, replicas, tick
+from phasetune.controller.decide import knobs, replicas, sharing, tick
 from phasetune.controller.decide.situation import Situation
 from phasetune.controller.loop import Loop
 from tests.chaos.simulation import weather
@@ -22,7 +22,7 @@ ACTS = Situation.acts.fget
 GUARDS = {
     "replicas.min": Guard(replicas.limited, "(low, ", "(0, ", "outside min and max"),
     "replicas.max": Guard(replicas.limited, "wanted.replicas > high", "False", "outside min and max"),
-    "gpus.max": Guard(tick._scale, "if spec.gpus.max:", "if False:", "over gpus.max"),
+    "gpus.max": Guard(sharing.within_gpus, "if spec.gpus.max:", "if False:", "over gpus.max"),
     "one trial": Guard(knobs.propose, "if state.trial:", "if False:", "two trials"),
     "pause": Guard(ACTS, ' and self.pause != "all"', "", "while paused"),
     "mode": Guard(ACTS, 'self.spec.mode == "Apply" and ', "", "outside Apply"),

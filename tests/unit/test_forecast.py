@@ -11,32 +11,53 @@ TIMES = np.arange(0, 1800, 15.0)
 NOISE = np.random.default_rng(0).normal(size=len(TIMES))
 
 
-def outlook(loads, times=TIMES):
-    return forecast(list(zip(1.7e9 + times, loads, strict=True)), 180, 300)
+GRAIN = 0.24
+"""At a load of 10, a minute then varies by 0.2 by chance, as do the means of two samples with a spread of 0.28."""
 
 
-def test_noise_is_averaged_out_and_sets_the_spread():
-    calm, wild = (outlook(10 + scale * NOISE) for scale in (0.2, 2))
-    assert (calm.expected, wild.expected) == pytest.approx((10, 10), rel=0.05)
-    assert calm.spread < 0.25 < 0.7 < wild.spread < 2
+def outlook(loads, times=TIMES, ahead=180, grain=GRAIN):
+    return forecast(list(zip(1.7e9 + times, loads, strict=True)), ahead, grain)
 
 
-def test_a_rise_is_carried_forward_and_a_fall_is_not():
-    assert outlook(10 + TIMES / 100 + 0.1 * NOISE).expected == pytest.approx(10 + (TIMES[-1] + 210) / 100, rel=0.03)
-    assert outlook(28 - TIMES / 100 + 0.1 * NOISE).expected >= 28 - TIMES[-1] / 100
+def test_chance_gets_a_small_margin_and_a_swing_of_the_same_size_a_large_one():
+    loads = 10 + 0.8 * NOISE
+    chance, swing = outlook(loads, grain=8 * GRAIN), outlook(loads)
+    assert (chance.expected, swing.expected) == pytest.approx((10, 10), rel=0.05)
+    assert outlook(10 + 0.28 * NOISE).margin < 1 < chance.margin < 2.2 < swing.margin
 
 
-def test_a_surge_is_believed_at_its_first_sample():
+def test_slower_pods_need_more_margin():
+    loads = 10 + 0.45 * NOISE
+    assert outlook(loads, ahead=20).margin < 0.85 * outlook(loads, ahead=600).margin
+
+
+def test_a_rise_is_provided_for_and_a_fall_is_not_anticipated():
+    rising = outlook(10 + TIMES / 100 + 0.1 * NOISE)
+    assert rising.expected == pytest.approx(10 + (TIMES[-1] + 210) / 100, rel=0.03)
+    falling = outlook(28 - TIMES / 100 + 0.1 * NOISE)
+    assert falling.expected >= 28 - TIMES[-1] / 100
+    assert falling.margin < 0.1 * falling.expected
+
+
+def test_a_surge_is_believed_at_its_first_sample_but_not_in_the_first_minutes():
     loads = 10 + 0.2 * NOISE
     assert outlook(loads).present < 11
     loads[-1] = 13
     assert outlook(loads).present > 15
+    assert outlook(loads[-5:], TIMES[:5]).present < 13
 
 
 def test_one_past_surge_is_not_provided_for_ever_after():
     loads = 10 + 0.2 * NOISE
-    loads[30:36] = 30
-    assert outlook(loads).spread < loads.std() / 2
+    loads[30:70] = 20
+    found = outlook(loads)
+    assert found.expected + found.margin < 15
+
+
+@pytest.mark.parametrize("since_last", [1, 16])
+def test_bursts_are_provided_for_in_a_lull_too_and_no_more_than_they_need(since_last):
+    found = outlook(np.where((np.arange(len(TIMES))[::-1] - since_last) % 20 < 5, 30.0, 0.5))
+    assert 30 < found.expected + found.margin < 42
 
 
 @pytest.mark.parametrize("times", [[0.0], [0.0, 15.0], [0.0, 1700.0, 1715.0], TIMES])
@@ -44,7 +65,7 @@ def test_short_gappy_or_idle_histories_give_numbers(times):
     for level in (0, 4):
         found = outlook(np.full(len(times), float(level)), np.array(times))
         assert (found.expected, found.present) == pytest.approx((level, level), abs=1e-6)
-        assert 0 <= found.spread <= 0.03 * level + 1e-6
+        assert 0 <= found.margin <= 0.15 * level
 
 
 def test_evening_takes_out_slow_swings_and_keeps_the_mean_rate():

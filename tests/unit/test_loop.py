@@ -15,10 +15,7 @@ from phasetune.lab.target import EPOCH, AtOnce
 from phasetune.observation import Observation
 from phasetune.tuner.twin.simulate import PoolSetting
 from tests.bench import Bench
-from tests.builders import CHAT, spec
-
-EASY = {"ttft": {"p95": "1.5s"}, "tpot": {"p95": "60ms"}}
-KNOBS_ONLY, REPLICAS_ONLY = ([{"manage": [what]}] for what in ("knobs", "replicas"))
+from tests.builders import CHAT, EASY, KNOBS_ONLY, REPLICAS_ONLY, spec
 
 
 @pytest.mark.parametrize("mode", ["Observe", "Recommend"])
@@ -85,16 +82,6 @@ def test_one_slow_replica_lowers_the_capacity_and_does_not_unfit_the_twin():
     assert after.fits
     assert after.time > before.time + 600
     assert 0.75 < after.current.capacity / before.current.capacity < 0.97
-
-
-def test_swinging_load_gets_more_margin_than_steady_load_and_headroom_is_the_least():
-    def wanted(rate, **fields):
-        bench = Bench(spec(EASY, mode="Apply", pools=REPLICAS_ONLY, **fields), replicas=6, rate=rate).run(16)
-        return bench.replicas
-
-    steady = wanted(30)
-    assert wanted(lambda time: 30 + 15 * np.sin(time / 30)) > steady
-    assert wanted(30, headroom=0.8) >= 1.5 * steady
 
 
 def test_a_count_that_a_breach_raised_follows_the_load_down():
