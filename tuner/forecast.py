@@ -25,7 +25,9 @@ PRIOR_SAMPLES = 20
 OVER_PEAK, LEAST_ALLOWED = 1.3, 0.1
 """However wild the traffic, no more is provided for than this much over its peak, or this share over chance."""
 # In otherwise smooth traffic, one sample this far above the level is believed at once, and taken to rise further.
-SURGE_SPREADS, SURGE_SHARE, SURGE_GROWTH, SMOOTH = 4.0, 0.12, 0.4, 0.15
+SURGE_SPREADS, SURGE_SHARE, SURGE_GROWTH, SMOOTH = 6.5, 0.12, 0.4, 0.15
+RAMP_SPREADS = 4.0
+"""A ramp must have risen by this many times what chance does to a minute."""
 TINY = 1e-9
 
 
@@ -74,9 +76,11 @@ def forecast(history: Sequence[tuple[float, float]], ahead: float, grain: float)
     present = float(minutes[-1])
     # In the first minutes the lengths of requests are still coming into view, and look like a rise.
     if roughness < SMOOTH and -times[0] >= MIN_RAMP_SECONDS:
-        present = float(_carried_forward(minutes, times, loads, RAMP, ahead)[-1])
-        usual = np.interp(-HALF_MINUTE, times, expectations) * (1 + max(SURGE_SPREADS * roughness, SURGE_SHARE))
-        if loads[-1] > max(usual, expected + margin):
+        noise, before = max(roughness * scale, chance), np.interp(-2 * MINUTE, times, levels)
+        if present > before + RAMP_SPREADS * chance:
+            present = float(_carried_forward(minutes, times, loads, RAMP, ahead)[-1])
+        usual = np.interp(-HALF_MINUTE, times, expectations)
+        if loads[-1] > max(usual + SURGE_SPREADS * noise, usual * (1 + SURGE_SHARE), expected + margin):
             rise = (loads[-1] - np.interp(-HALF_MINUTE, times, loads)) / HALF_MINUTE * ahead
             present = max(present, float(loads[-1] + min(max(rise, 0), SURGE_GROWTH * loads[-1])))
     return Outlook(expected, margin, present)

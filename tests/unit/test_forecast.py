@@ -47,6 +47,19 @@ def test_a_surge_is_believed_at_its_first_sample_but_not_in_the_first_minutes():
     assert outlook(loads[-5:], TIMES[:5]).present < 13
 
 
+def test_a_day_of_chance_hardly_ever_passes_for_a_rise():
+    ticks = 10 + 0.4 * np.random.default_rng(1).normal(size=2 * 24 * 120)
+    loads = np.convolve(ticks, [0.5, 0.5], "valid")
+    found = [outlook(loads[start : start + len(TIMES)]) for start in range(len(loads) - len(TIMES))]
+    assert sum(each.present > 11 for each in found) <= 3
+
+
+def test_a_ramp_is_believed_before_it_has_used_the_margin_twice():
+    loads = 10 + 0.28 * NOISE
+    loads[-8:] += np.linspace(0.2, 1.6, 8)
+    assert outlook(loads).present > 13
+
+
 def test_one_past_surge_is_not_provided_for_ever_after():
     loads = 10 + 0.2 * NOISE
     loads[30:70] = 20
