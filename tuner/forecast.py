@@ -66,24 +66,25 @@ def forecast(history: Sequence[tuple[float, float]], ahead: float, grain: float)
     chance = math.sqrt(grain * levels[-1] / MINUTE)
     roughness = _roughness(times, minutes, scales, chance / scale)
     explained = chance * (CHANCE_ROOM + CHANCE_DOUBT / math.sqrt(max(1, -times[0] / MINUTE - 1.5)))
-    swing = math.sqrt(
-        max(0, (roughness * scale) ** 2 - explained**2) * (ahead + MINUTE) / (WEIGHED_AT_SECONDS + MINUTE)
-    )
+    reach = (ahead + MINUTE) / (WEIGHED_AT_SECONDS + MINUTE)
+    swing = math.sqrt(max(0, (roughness * scale) ** 2 - explained**2) * reach)
     lag = max(0, _shortfall(times, minutes, expectations, ahead + HALF_MINUTE) * expected - chance)
     peak = float((minutes * np.exp(times / PEAK_SECONDS)).max())
     allowed = max(OVER_PEAK * peak - expected - CHANCE_WEIGHT * chance, LEAST_ALLOWED * expected)
     margin = CHANCE_WEIGHT * chance + min(SWING_WEIGHT * swing + LAG_WEIGHT * lag, allowed)
-    present = float(minutes[-1])
     # In the first minutes the lengths of requests are still coming into view, and look like a rise.
-    if roughness < SMOOTH and -times[0] >= MIN_RAMP_SECONDS:
-        noise, before = max(roughness * scale, chance), np.interp(-2 * MINUTE, times, levels)
-        if present > before + RAMP_SPREADS * chance:
-            present = float(_carried_forward(minutes, times, loads, RAMP, ahead)[-1])
-        usual = np.interp(-HALF_MINUTE, times, expectations)
-        if loads[-1] > max(usual + SURGE_SPREADS * noise, usual * (1 + SURGE_SHARE), expected + margin):
-            rise = (loads[-1] - np.interp(-HALF_MINUTE, times, loads)) / HALF_MINUTE * ahead
-            present = max(present, float(loads[-1] + min(max(rise, 0), SURGE_GROWTH * loads[-1])))
-    return Outlook(expected, margin, present)
+    if roughness >= SMOOTH or -times[0] < MIN_RAMP_SECONDS:
+        return Outlook(expected, margin, float(minutes[-1]))
+    ramping = minutes[-1] > np.interp(-2 * MINUTE, times, levels) + RAMP_SPREADS * chance
+    present = float((_carried_forward(minutes, times, loads, RAMP, ahead) if ramping else minutes)[-1])
+    usual = float(np.interp(-HALF_MINUTE, times, expectations))
+    alarm = max(usual + SURGE_SPREADS * max(roughness * scale, chance), usual * (1 + SURGE_SHARE), expected + margin)
+    return Outlook(expected, margin, max(present, _surge(times, loads, ahead)) if loads[-1] > alarm else present)
+
+
+def _surge(times: Floats, loads: Floats, ahead: float) -> float:
+    rise = (loads[-1] - np.interp(-HALF_MINUTE, times, loads)) / HALF_MINUTE * ahead
+    return float(loads[-1] + min(max(rise, 0), SURGE_GROWTH * loads[-1]))
 
 
 def _roughness(times: Floats, minutes: Floats, scales: Floats, prior: float) -> float:

@@ -67,7 +67,7 @@ def measure(engines: Sequence[Observation], now: float, history: Sequence[Demand
         if each.context_tokens and each.time > now - CONTEXT_SECONDS
     ]
     if shares:
-        context = max(context, round(CONTEXT_FALL * median(shares) * (prompt + output / 2)))
+        context = max(context, round(CONTEXT_FALL * min(1.0, median(shares)) * (prompt + output / 2)))
     return Demand(
         round(now, 1), round(rate, 3), round(prompt), round(prompt * hit_rate(whole)), round(output, 1), context
     )

@@ -16,6 +16,7 @@ NEAR_MISS, BACKLOG_RATIO = 0.9, 3.0
 """Of an objective's target."""
 SURPRISE = 1.15
 """Of what the twin predicted."""
+KEEPING_UP = 1.2
 BUSY = 0.6
 """Of the pool's capacity."""
 
@@ -59,7 +60,10 @@ def heed_proof(situation: Situation, state: PoolState) -> PoolState:
     study, demand = state.tuning.study, state.scaling.demand
     if not (study and study.current.capacity and demand and situation.ready and _settled(situation, state)):
         return state
-    carried = _recent_load(state) / len(situation.ready) / study.current.capacity
+    # At the start of a surge the SLO still looks met, but requests come faster than they finish.
+    finished, arrivals = (situation.service.front.total(name) or 0.0 for name in ("finished", "arrivals"))
+    served = _recent_load(state) * min(1.0, KEEPING_UP * finished / max(arrivals, 1.0))
+    carried = served / len(situation.ready) / study.current.capacity
     thin = study.time - demand[0].time < EVIDENCE_SECONDS or study.weight < SOLID_REQUESTS
     if not thin or situation.blind or situation.verdict.status != "met" or carried <= 1:
         return state

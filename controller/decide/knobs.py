@@ -212,7 +212,9 @@ def advance_trial(situation: Situation, state: PoolState, seen: Observation | No
     if ruling.outcome == "promote":
         after = promoted(study)
         tuning = state.tuning.but(knobs=trial.knobs, study=after)
-        share = study.current.capacity / after.current.capacity if after.current.capacity else 1.0
+        share = (
+            study.current.capacity / after.current.capacity if study.current.capacity and study.best.capacity else 1.0
+        )
         equivalent = max(1, math.ceil(share * situation.view.desired))
         state = state.but(scaling=state.scaling.but(floor=0, equivalent=equivalent))  # A floor was for the old knobs.
     else:

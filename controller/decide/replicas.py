@@ -137,14 +137,18 @@ def _modelled(situation: Situation, state: PoolState, study: Study) -> Wish:
         # One wrong estimate must not multiply the pool before a single new replica has been measured.
         most = max(view.desired, MOST_GROWTH * len(situation.ready), len(situation.ready) + 4)
         return Wish(min(math.ceil(need), most), reason, need, for_breach=strained)
-    scaling = state.scaling
-    holding = situation.now - max(demand[0].time, scaling.raised_at) < HOLD_SECONDS
-    kept = (scaling.equivalent or view.desired) if holding else 0
     if not study.current.capacity:
         return Wish(view.desired, reason, need)
-    room = floors.WARY_ROOM if situation.now < scaling.wary_until else 1.0
+    room = floors.WARY_ROOM if situation.now < state.scaling.wary_until else 1.0
     enough = (room * loads.safe + extra) / study.current.capacity + spare
-    return Wish(min(view.desired, max(math.ceil(enough), lowest_step(view.desired, enough), kept)), reason, need)
+    return Wish(_shrunk(situation, state.scaling, enough), reason, need)
+
+
+def _shrunk(situation: Situation, scaling: Scaling, enough: float) -> int:
+    desired = situation.view.desired
+    holding = situation.now - max(scaling.demand[0].time, scaling.raised_at) < HOLD_SECONDS
+    kept = (scaling.equivalent or desired) if holding else 0
+    return min(desired, max(math.ceil(enough), lowest_step(desired, enough), kept))
 
 
 def _measured(situation: Situation, scaling: Scaling) -> Wish:

@@ -63,8 +63,10 @@ def test_unreadable_state_is_kept_and_not_fatal(write):
 def test_stored_formats_of_version_1_open_whole():
     stored = ROOT / "tests/stored"
     state = load_state(stored / "v1")
-    kept = state.model_dump_json(by_alias=True, exclude_unset=True)
-    assert json.loads(kept) == json.loads((stored / "v1/state.json").read_text())
+    kept = json.loads(state.model_dump_json(by_alias=True, exclude_unset=True))
+    for pool in kept["pools"].values():
+        assert {sample.pop() for sample in pool["scaling"]["demand"]} == {0}  # The file leaves out the context.
+    assert kept == json.loads((stored / "v1/state.json").read_text())
     text = (stored / "v1/profile.json").read_text()
     assert json.loads(parse_profile(text, "").to_json()) == json.loads(text)
 

@@ -3,13 +3,15 @@
 import numpy as np
 import pytest
 
-from phasetune.controller.decide.demand import work
+from phasetune.controller.decide.demand import measure, work
+from phasetune.controller.decide.state import Demand
 from phasetune.lab import traffic
 from phasetune.lab.bench.hindsight import oracle
 from phasetune.lab.bench.scenarios import Scenario
 from phasetune.lab.bench.trials import Arena
 from phasetune.lab.gpus import smooth_gpu
 from phasetune.lab.pool import DEFAULT_KNOBS
+from phasetune.observation import EngineInfo, Interval, Observation
 from phasetune.tuner.capacity import gpu_seconds
 from tests.bench import Bench
 from tests.builders import EASY, PROFILE, REPLICAS_ONLY, spec
@@ -59,6 +61,21 @@ def test_a_saturated_pool_is_sized_on_what_it_serves_whatever_the_twin_says():
 def test_a_first_study_gives_way_to_the_load_that_the_pool_is_seen_to_carry():
     bench = Bench(SCALING, replicas=6, rate=30).run(2)
     assert misjudged(bench, 0.2).run(2).replicas <= 8
+
+
+def test_a_surge_that_has_yet_to_break_the_slo_is_no_proof_of_capacity():
+    patient = spec({"ttft": {"p95": "20s"}}, mode="Apply", pools=REPLICAS_ONLY)
+    bench = Bench(patient, replicas=2, rate=lambda time: np.where(time < 195, 10, 80)).run(3.25)
+    before = bench.loop.state.pools["main"].tuning.study.current.capacity
+    assert bench.run(0.5).loop.state.pools["main"].tuning.study.current.capacity <= before
+
+
+def test_a_huge_request_among_tiny_ones_does_not_blow_up_the_demand():
+    history = [Demand(time, 0.1, 10, 0, 2, 50_000) for time in range(0, 180, 15)]
+    counters = {"arrivals": 9.0, "first_tokens": 9.0, "prompt_tokens": 18_000.0}
+    interval = Interval(180.0, 30.0, {"kv_usage": 0.5, "running": 100.0}, counters)
+    engine = Observation(engine=EngineInfo("vllm", kv_tokens=400_000), intervals=[interval])
+    assert measure([engine], 180.0, history).context_tokens < 50_000
 
 
 def test_replicas_that_better_knobs_free_go_without_waiting_out_the_first_five_minutes():
