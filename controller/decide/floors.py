@@ -16,6 +16,7 @@ NEAR_MISS, BACKLOG_RATIO = 0.9, 3.0
 """Of an objective's target."""
 SURPRISE = 1.15
 """Of what the twin predicted."""
+NARROW_MISS, MISSED_SECONDS = 1.6, 3600.0
 KEEPING_UP = 1.2
 BUSY = 0.6
 """Of the pool's capacity."""
@@ -25,6 +26,13 @@ def _recent_load(state: PoolState) -> float:
     """The last minute's, in the unit of capacity; zero without a twin."""
     study, samples = state.tuning.study, state.scaling.demand[-3:]
     return sum(each.rate * work(study.profile, each) for each in samples) / len(samples) if study and samples else 0.0
+
+
+def missed(situation: Situation, before: float, seconds: float) -> float:
+    """Overload is left out: no margin that is worth its cost would have covered it."""
+    worst = max((check.ratio for check in situation.verdict.checks), default=0.0)
+    narrowly = situation.verdict.status == "broken" and 1 < worst < NARROW_MISS
+    return round(before + (narrowly - before) * min(seconds, RECENT_SECONDS) / MISSED_SECONDS, 6)
 
 
 def _settled(situation: Situation, state: PoolState) -> bool:
@@ -81,7 +89,7 @@ def breach_floor(situation: Situation, state: PoolState) -> int:
         return 0
     share = 1.0
     if study and scaling.demand and scaling.floor_load:
-        share = min(1.0, ROOM_TO_SHRINK * provision(situation, scaling.demand, study).expected / scaling.floor_load)
+        share = min(1.0, ROOM_TO_SHRINK * provision(situation, scaling, study).expected / scaling.floor_load)
     return min(math.ceil(scaling.floor * share), situation.view.desired)
 
 

@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 from phasetune.controller.decide.demand import HISTORY_SECONDS, work
 from phasetune.controller.decide.situation import Situation
-from phasetune.controller.decide.state import Demand, Study
+from phasetune.controller.decide.state import Scaling, Study
 from phasetune.tuner.forecast import forecast
 
 TWIN_ERROR = 0.03
 """Capacities differ this much between studies of the same traffic."""
 SCATTER_WEIGHT = 2.0
+MISSED_WEIGHT, MOST_WIDENING = 15.0, 0.6
+"""Narrow misses show that the margin is too thin for this traffic: each minute of them widens it by a quarter."""
 ROOM_TO_SHRINK = 1.05
 MOST_SLACK = 0.15
 LOSS_ROOM = 0.1
@@ -36,11 +38,13 @@ class Provision(NamedTuple):
     """With room to spare. A pool shrinks only as far as this."""
 
 
-def provision(situation: Situation, demand: tuple[Demand, ...], study: Study) -> Provision:
+def provision(situation: Situation, scaling: Scaling, study: Study) -> Provision:
+    demand = scaling.demand
     loads = [(sample.time, sample.rate * work(study.profile, sample)) for sample in demand]
     outlook, headroom = forecast(loads, situation.view.startup_seconds, study.grain), situation.spec.headroom or 0.0
     scatter = SCATTER_WEIGHT * max(0.0, study.scatter - TWIN_ERROR) * outlook.expected
-    margin = max(math.hypot(outlook.margin, scatter), headroom * outlook.expected)
+    margin = math.hypot(outlook.margin, scatter) * (1 + min(MISSED_WEIGHT * scaling.missed, MOST_WIDENING))
+    margin = max(margin, headroom * outlook.expected)
     ample = outlook.expected + margin
     least = ample - min(margin / 2, MOST_SLACK * ample)
     if situation.verdict.status == "met":  # A shortfall within the twin's own error then needs no answer.

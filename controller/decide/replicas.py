@@ -53,6 +53,8 @@ def observe(situation: Situation, scaling: Scaling, window: Verdict | None) -> S
         sample = sample._replace(rate=round(sample.rate * len(situation.ready) / len(situation.seen), 3))
         if not sample.prompt_tokens and history:
             sample = history[-1]._replace(time=sample.time, rate=sample.rate)
+        if history:
+            scaling = scaling.but(missed=floors.missed(situation, scaling.missed, now - history[-1].time))
         history.append(sample)
     # Under light traffic a minute has too few samples, and the whole window speaks, unless it predates a change.
     if verdict.status == "unknown" and window and now - scaling.changed_at > situation.spec.window + RECENT_SECONDS:
@@ -110,7 +112,7 @@ def with_advised_knobs(situation: Situation, state: PoolState) -> int | None:
     study = state.tuning.study
     if not (state.advice and study and study.fits and study.best.capacity and state.scaling.demand):
         return None
-    need = provision(situation, state.scaling.demand, study).ample / study.best.capacity
+    need = provision(situation, state.scaling, study).ample / study.best.capacity
     return limited(situation, state, Wish(math.ceil(need) + situation.pool.spare_replicas, "")).replicas
 
 
@@ -120,7 +122,7 @@ def _modelled(situation: Situation, state: PoolState, study: Study) -> Wish:
     hoped = max(study.current.capacity, study.best.capacity if state.trial else 0.0)
     if not hoped:
         return Wish(view.desired, "more replicas would not help: these knobs miss the SLO at any load", view.desired)
-    loads, each = provision(situation, demand, study), work(study.profile, demand[-1])
+    loads, each = provision(situation, state.scaling, study), work(study.profile, demand[-1])
     if not state.trial and (served := saturated_rate(situation)):
         hoped = min(hoped, served * each)
     queued, extra = view.router_waiting + waiting(situation), backlog(situation, loads, each)

@@ -117,6 +117,8 @@ class Demand(NamedTuple):
 class Scaling(Stored):
     demand: tuple[Demand, ...] = ()
     breached_since: float | None = None
+    missed: float = 0.0
+    """The share of the last hour or so in which the SLO was narrowly broken."""
     calm_since: float | None = None
     """Since when every objective has been met with much room."""
     changed_at: float = 0.0

@@ -38,6 +38,25 @@ def test_swinging_load_gets_more_margin_than_steady_load_and_headroom_is_the_lea
     assert wanted(30, headroom=0.8) >= 1.5 * steady
 
 
+def test_narrow_misses_are_remembered_and_overload_is_not():
+    def missed(objectives):
+        bench = Bench(spec(objectives, mode="Observe"), replicas=2, rate=8).run(4)
+        return bench.loop.state.pools["main"].scaling.missed, bench.report.assessment.phases["ttft"]["p95"]
+
+    met, ttft = missed(EASY)
+    narrow, plain = (missed({"ttft": {"p95": f"{share * ttft:.3f}s"}})[0] for share in (0.8, 0.3))
+    assert (met, plain) == (0, 0)
+    assert narrow == pytest.approx(3.5 / 60, rel=0.35)
+
+
+def test_remembered_misses_widen_the_margin():
+    bench = Bench(SCALING, replicas=6, rate=lambda time: 30 + 10 * np.sin(time / 30)).run(14)
+    before, pool = bench.replicas, bench.loop.state.pools["main"]
+    bench.loop.state = bench.loop.state.but(pools={"main": pool.but(scaling=pool.scaling.but(missed=0.05))})
+    bench.pool.scale(before - 1)
+    assert bench.run(0.5).replicas > before
+
+
 def test_a_mix_of_long_prompts_and_long_answers_is_not_taken_for_requests_that_are_both():
     rng = np.random.default_rng(0)
     load = traffic.generated(np.sort(rng.uniform(0, 600, 12_000)), rng, traffic.Lengths(4000, 20))
