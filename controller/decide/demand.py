@@ -14,6 +14,10 @@ CONTEXT_PRIOR_REQUESTS = 200
 CONTEXT_FALL, CONTEXT_SECONDS = 0.95, 180.0
 
 
+def _context_by_lengths(prompt: float, output: float) -> float:
+    return prompt + output / 2
+
+
 def work(profile: Profile, demand: Demand) -> float:
     """The GPU time that one average request adds to the steps it is in."""
     _, _, prompt, cached, output, context = demand
@@ -21,7 +25,7 @@ def work(profile: Profile, demand: Demand) -> float:
     return (
         cost.per_token * (fresh + output - 1)
         + cost.per_attention_pair * fresh * (prompt - fresh / 2)
-        + cost.per_cached_token * (output - 1) * (context or prompt + output / 2)
+        + cost.per_cached_token * (output - 1) * (context or _context_by_lengths(prompt, output))
     )
 
 
@@ -62,12 +66,12 @@ def measure(engines: Sequence[Observation], now: float, history: Sequence[Demand
     context = context_tokens(latest, history[-1].context_tokens if history else 0.0)
     # Long answers take a while to fill the cache, so a context that falls behind the lengths is believed slowly.
     shares = [
-        each.context_tokens / (each.prompt_tokens + each.output_tokens / 2)
+        each.context_tokens / _context_by_lengths(each.prompt_tokens, each.output_tokens)
         for each in history
         if each.context_tokens and each.time > now - CONTEXT_SECONDS
     ]
     if shares:
-        context = max(context, round(CONTEXT_FALL * min(1.0, median(shares)) * (prompt + output / 2)))
+        context = max(context, round(CONTEXT_FALL * min(1.0, median(shares)) * _context_by_lengths(prompt, output)))
     return Demand(
         round(now, 1), round(rate, 3), round(prompt), round(prompt * hit_rate(whole)), round(output, 1), context
     )

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from functools import cache
 from statistics import harmonic_mean, median_low
 
+import numpy as np
+
 from phasetune.controller.decide.demand import context_tokens, work
 from phasetune.controller.decide.orders import SAMPLE_REQUESTS, StudyOrder
 from phasetune.controller.decide.state import Demand, Option, Study
@@ -54,10 +56,13 @@ def run_study(order: StudyOrder, observations: Sequence[Observation]) -> Study:
     behind = mean_wait(busiest) > patience and not fits
     fits = fits or (behind and profile.evidence == ("live",))
     own = [load for _, load in loads]
+    works = [gpu_seconds(profile, load) for load in own]
     # The forecast provides for swings from minute to minute, so capacity must not allow for them a second time.
-    even = evened(own, [_first_arrival(*pair) for pair in loads], [gpu_seconds(profile, load) for load in own])
+    even = evened(own, [_first_arrival(*pair) for pair in loads], works)
     context = context_tokens([each for each, _ in loads])
     study = _searched(order, profile, fits, chained(own), chained(even), context).scaled(1 / slower)
+    pooled = np.concatenate(works)
+    study = study.but(grain=float(pooled @ pooled / pooled.sum()))
     # Behind a backlog the requests that finish are not those that arrive, so they count for little.
     return study.but(requests=MIN_REQUESTS) if behind else study
 
@@ -143,7 +148,6 @@ def _searched(order: StudyOrder, profile: Profile, fits: bool, seen: Workload, e
     current, chosen = option(order.knobs), option(best[0].knobs)
     if space.holds(order.knobs) and current.capacity > chosen.capacity and current.worst <= max(1, chosen.worst):
         chosen = current
-    works = gpu_seconds(profile, seen)
     return Study(
         time=order.time,
         goal=order.goal,
@@ -152,7 +156,6 @@ def _searched(order: StudyOrder, profile: Profile, fits: bool, seen: Workload, e
         requests=len(seen),
         load=round(demand.rate * per_request, 5),
         work_per_request=per_request,
-        grain=float(works @ works / works.sum()),
         current=current,
         best=chosen,
         searched_at=earlier.searched_at if earlier else order.time,
