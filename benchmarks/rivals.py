@@ -5,13 +5,13 @@ import hashlib
 import pickle
 import time
 from collections.abc import Callable, Iterable
-from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
 from phasetune.lab.bench.contest import Contest, Entry
-from phasetune.lab.bench.scenarios import SLOS, Scenario, reference_scenarios
-from tests.processes import DATA, ROOT
+from phasetune.lab.bench.scenarios import SLOS
+from benchmarks.scenarios import scenarios
+from tests.processes import ROOT
 
 RESTS_ON = [
     "tuner/twin/kernel.py",
@@ -37,19 +37,18 @@ def kept(file: Path, make: Callable[[], T]) -> T:
     return found
 
 
-@cache
-def scenarios() -> dict[str, Scenario]:
-    return {each.name: each for each in reference_scenarios(DATA)}
-
-
-def others(name: str, slo: str, seed: int) -> tuple[Contest, list[Entry]]:
+def in_hindsight(name: str, slo: str, seed: int, label: str = "tuned") -> tuple[Contest, list[Entry]]:
     """As `phasetune bench` runs them, each seed's searches starting from the last one's answers."""
 
     def run() -> tuple[Contest, list[Entry]]:
-        contest = others(name, slo, seed - 1)[0] if seed else Contest.prepare(scenarios()[name], slo)
-        return contest, contest.others(contest.arena(seed))
+        contest = in_hindsight(name, slo, seed - 1, label)[0] if seed else _prepared(name, slo)
+        return contest, contest.in_hindsight(contest.arena(seed), label)
 
-    return kept(KEPT / f"{name}.{slo}.{seed}.pickle", run)
+    return kept(KEPT / f"{name}.{slo}.{seed}.{label}.pickle", run)
+
+
+def _prepared(name: str, slo: str) -> Contest:
+    return kept(KEPT / f"{name}.{slo}.pickle", lambda: Contest.prepare(scenarios()[name], slo))
 
 
 def main() -> None:
@@ -61,7 +60,7 @@ def main() -> None:
         for name in arguments.scenarios or scenarios():
             for slo in SLOS:
                 began = time.monotonic()
-                others(name, slo, seed)
+                in_hindsight(name, slo, seed)
                 print(f"{name}, {slo}, seed {seed}: {time.monotonic() - began:.0f} s", flush=True)
 
 

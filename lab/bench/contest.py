@@ -42,8 +42,9 @@ class Contest:
     tuned: Knobs
     starts: dict[tuple[int, str], Counts] = field(default_factory=dict)
     """By seed and knobs. Every policy starts with the fleet that is right for the first five minutes."""
-    _hints: dict[tuple[str, str], Any] = field(default_factory=dict)
-    """The last seed's answers, from which this seed's searches start."""
+    peaks: dict[tuple[int, str], Counts] = field(default_factory=dict)
+    _hints: dict[tuple[str, str], float] = field(default_factory=dict)
+    """The last seed's thresholds, from which this seed's searches start."""
 
     @classmethod
     def prepare(cls, scenario: Scenario, slo: str, objectives: tuple[Objective, ...] | None = None) -> "Contest":
@@ -64,27 +65,34 @@ class Contest:
     def _knobs(self, label: str) -> Knobs:
         return self.tuned if label == "tuned" else DEFAULT_KNOBS
 
+    def _peak(self, arena: Arena, label: str) -> Counts:
+        """The smallest fixed fleet that attains enough."""
+        if (arena.seed, label) not in self.peaks:
+            hint = self.peaks.get((arena.seed - 1, label))
+            self.peaks[arena.seed, label] = arena.fewest(self._knobs(label), hint) or arena.most
+        return self.peaks[arena.seed, label]
+
+    def ruled(self, arena: Arena, label: str, rule: type[Rule], threshold: float) -> Result:
+        return arena.ruled(rule, threshold, self._knobs(label), self._start(arena, label), self._peak(arena, label))
+
+    def in_hindsight(self, arena: Arena, label: str) -> list[Entry]:
+        """A fixed fleet, and each rule with the threshold that is best for this very run."""
+        entry, knobs = partial(Entry, self.scenario.name, self.slo, arena.seed), self._knobs(label)
+        peak = self._peak(arena, label)
+        entries = [entry("static", label, arena.static(knobs, peak), {"replicas": list(peak), **knobs.to_json()})]
+        for name, rule in rivals(self.scenario.split).items():
+            play = partial(self.ruled, arena, label, rule)
+            threshold, result = swept(play, rule.thresholds, self._hints.get((name, label)))
+            self._hints[name, label] = threshold
+            entries.append(entry(name, label, result, {"threshold": threshold, **knobs.to_json()}))
+        return entries
+
     def others(self, arena: Arena) -> list[Entry]:
-        entry = partial(Entry, self.scenario.name, self.slo, arena.seed)
-        entries = []
-        for label in ("tuned", "default"):
-            knobs, start = self._knobs(label), self._start(arena, label)
-            peak = self._hints["static", label] = arena.fewest(knobs, self._hints.get(("static", label))) or arena.most
-            entries.append(
-                entry("static", label, arena.static(knobs, peak), {"replicas": list(peak), **knobs.to_json()})
-            )
-            for name, rule in rivals(self.scenario.split).items():
-                play = partial(_with_threshold, arena, rule, knobs, start, peak)
-                self._hints[name, label], result = swept(play, len(rule.thresholds), self._hints.get((name, label)))
-                entries.append(
-                    entry(
-                        name, label, result, {"threshold": rule.thresholds[self._hints[name, label]], **knobs.to_json()}
-                    )
-                )
-        planned = oracle(arena, self.tuned, self._hints["static", "tuned"])
+        entries = [each for label in ("tuned", "default") for each in self.in_hindsight(arena, label)]
+        planned = oracle(arena, self.tuned, self._peak(arena, "tuned"))
         # Knowing the future, it can also do whatever a rival did.
         best = min([planned, *(each.result for each in entries)], key=merit)
-        return [*entries, entry("oracle", "tuned", best, self.tuned.to_json())]
+        return [*entries, Entry(self.scenario.name, self.slo, arena.seed, "oracle", "tuned", best, self.tuned.to_json())]
 
     def spec(self, manage: Sequence[str] = ("knobs", "replicas")) -> Spec:
         objectives: dict[str, dict[str, str]] = {}
@@ -112,10 +120,6 @@ class Contest:
         return Entry(
             self.scenario.name, self.slo, arena.seed, "phasetune", label, fleet.result(self.objectives), counts
         )
-
-
-def _with_threshold(arena: Arena, rule: type[Rule], knobs: Knobs, start: Counts, peak: Counts, index: int) -> Result:
-    return arena.ruled(rule, rule.thresholds[index], knobs, start, peak)
 
 
 def compete(scenario: Scenario, slo: str, objectives: tuple[Objective, ...] | None, seeds: int) -> list[Entry]:

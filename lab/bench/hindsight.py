@@ -1,6 +1,6 @@
 """What only hindsight can do: pick the best fixed knobs, each rule's best threshold, and the oracle's schedule."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -15,8 +15,8 @@ BUDGETS = (1024, 768, 512, 384, 256, 1536, 2048, 4096, 8192)
 ORACLE_SIZES = 9
 BACKLOG = 0.5
 """Of a tick's arrivals."""
-# What a missed minute of average traffic is worth, in minutes of the whole fleet. The last allows no miss.
-MISS_PRICES = (0.1, 0.2, 0.4, 0.8, 1.6, 4, 1e3)
+# What a missed minute of average traffic is worth, in minutes of the whole fleet. The first allows no miss.
+MISS_PRICES = (1e3, 4, 1.6, 0.8, 0.4, 0.2, 0.1)
 
 
 def best_knobs(arena: Arena) -> Knobs:
@@ -41,17 +41,16 @@ def merit(result: Result) -> tuple[float, float]:
     return -min(result.attainment, ENOUGH), result.gpu_hours
 
 
-def swept(play: Callable[[int], Result], steps: int, guess: int | None) -> tuple[int, Result]:
-    """The best step on a ladder of settings from careful to bold."""
-    tried: dict[int, Result] = {}
+def swept(play: Callable[[float], Result], ladder: Sequence[float], guess: float | None) -> tuple[float, Result]:
+    """The best of a ladder of settings from careful to bold."""
+    tried: dict[float, Result] = {}
 
     def holds(index: int) -> bool:
-        if index not in tried:
-            tried[index] = play(index)
-        return tried[index].attainment >= ENOUGH
+        tried[ladder[index]] = play(ladder[index])
+        return tried[ladder[index]].attainment >= ENOUGH
 
-    good, bad, stride = -1, steps, 1
-    index = steps // 2 if guess is None else guess
+    good, bad, stride = -1, len(ladder), 1
+    index = len(ladder) // 2 if guess is None else ladder.index(guess)
     while bad - good > 1:
         good, bad = (index, bad) if holds(index) else (good, index)
         middle = (good + bad) // 2
@@ -75,13 +74,13 @@ def oracle(arena: Arena, knobs: Knobs, peak: Counts) -> Result:
         every = np.arange(sizes[0], sizes[-1] + 1)
         tables.append((every, np.array([np.interp(every, sizes, minute) for minute in missed.T]).T))
 
-    def play(spare: int, index: int) -> Result:
-        price = MISS_PRICES[-1 - index] * sum(peak)
+    def play(spare: int, miss_price: float) -> Result:
+        price = miss_price * sum(peak)
         return arena.scheduled(knobs, [_cheapest(sizes, price * missed) + spare for sizes, missed in tables])
 
-    best = swept(partial(play, 0), len(MISS_PRICES), None)[1]
+    best = swept(partial(play, 0), MISS_PRICES, None)[1]
     # A minute that a fixed fleet only just met can be missed when requests are routed otherwise.
-    return best if best.attainment >= ENOUGH else swept(partial(play, 1), len(MISS_PRICES), None)[1]
+    return best if best.attainment >= ENOUGH else swept(partial(play, 1), MISS_PRICES, None)[1]
 
 
 def _forgive(fleet: EmulatedFleet) -> None:

@@ -1,0 +1,28 @@
+"""The scenarios that the scaling rules are compared on: the reference ones, and five families of generated traffic."""
+
+import runpy
+from functools import cache, partial
+from pathlib import Path
+
+import numpy as np
+
+from phasetune.lab.bench.scenarios import Scenario, reference_scenarios
+from phasetune.lab.gpus import smooth_gpu
+from phasetune.tuner.workload import Workload
+
+DATA = Path(__file__).parents[2] / "shared" / "data"
+FAMILIES = ("on-off", "noisy-cycle", "reasoning", "heavy-tail", "ramp")
+DAY = "servegen-day"
+
+
+def _family(name: str, rng: np.random.Generator) -> Workload:
+    """The requests that `workloads.py NAME SEED` writes."""
+    arrival, *lengths = runpy.run_path(str(DATA.parent / "workloads.py"))["FAMILIES"][name](rng)
+    prompt, output = (each.astype(np.int64) for each in lengths)
+    return Workload(arrival - arrival[0], prompt, output, np.zeros_like(prompt))
+
+
+@cache
+def scenarios() -> dict[str, Scenario]:
+    families = [Scenario(name, partial(_family, name), smooth_gpu()) for name in FAMILIES]
+    return {each.name: each for each in reference_scenarios(DATA) + families}
