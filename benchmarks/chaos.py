@@ -7,8 +7,8 @@ from collections import Counter
 
 import numpy as np
 
-from tests.chaos.guards import GUARDS, first_catch
-from tests.chaos.simulation import weather
+from phasetune.lab.chaos.guards import GUARDS, first_catch
+from phasetune.lab.chaos.simulation import weather
 
 SEEDS_TO_CATCH = 40
 

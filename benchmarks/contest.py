@@ -18,9 +18,9 @@ from phasetune.lab.bench import results
 from phasetune.lab.bench.contest import Contest, Entry
 from phasetune.lab.bench.scenarios import MAX_GPUS, SLOS
 from phasetune.lab.fleet import EmulatedFleet
+from phasetune.lab.rig.processes import ROOT
 from phasetune.slo import Spec
 from phasetune.tuner.forecast import Outlook
-from tests.processes import ROOT
 
 FIXED_HEADROOM = 0.15
 BURST_BEGINS = 1500.0

@@ -18,9 +18,9 @@ from benchmarks.sidecar import usage
 from phasetune.controller.kube import names
 from phasetune.controller.kube.api import MERGE, PODS, Api, path
 from phasetune.exporters.client import OBSERVATION
-from tests.builders import slo_text
-from tests.cluster.engines import Engine
-from tests.cluster.kube import RIG, TOOLS, Cluster, deployment, vllm_pod
+from phasetune.lab.rig.builders import slo_text
+from phasetune.lab.rig.cluster import RIG, TOOLS, Cluster, deployment, vllm_pod
+from phasetune.lab.rig.kubelet import Engine
 
 SLOS, REPLICAS, SECONDS = 50, 20, 150
 

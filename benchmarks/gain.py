@@ -21,14 +21,14 @@ from phasetune.lab.bench.scenarios import trace_scenario
 from phasetune.lab.fleet import EmulatedFleet, gap_quantile, quantile
 from phasetune.lab.gpus import measured_gpu
 from phasetune.lab.replay import replay
+from phasetune.lab.rig.processes import DATA, PHASETUNE, free_port, running, sidecar, wait_for
+from phasetune.lab.rig.vllm import Engine, vllm
 from phasetune.requests import Request
 from phasetune.sources.traces import read_trace
 from phasetune.tuner.twin.kernel import CURVE_KNOTS
 from phasetune.tuner.twin.simulate import one_pool
-from phasetune.tuner.workload import Workload
+from phasetune.tuner.twin.workload import Workload
 from phasetune.units import format_percentile
-from tests.processes import DATA, PHASETUNE, free_port, running, sidecar, wait_for
-from tests.real.rig import Engine, vllm
 
 TRACE, KERNELS = DATA / "traces/azure-code.csv", DATA / "gpu/llama8b-rtxpro6000/kernel-times"
 REQUESTS, LEARNING_RATE = 400, 2.0

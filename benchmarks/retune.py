@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 import yaml
 
+from phasetune.analysis.pairs import Service
+from phasetune.analysis.verdict import judge
 from phasetune.lab.replay import excerpt, replay
+from phasetune.lab.rig.processes import DATA, PHASETUNE, free_port, running, sidecar
+from phasetune.lab.rig.vllm import DEFAULT_COST, vllm
 from phasetune.sources.files import read_slo
 from phasetune.sources.traces import read_trace
-from phasetune.tuner.pairs import Service
-from phasetune.tuner.verdict import judge
-from tests.processes import DATA, PHASETUNE, free_port, running, sidecar
-from tests.real.rig import DEFAULT_COST, vllm
 
 
 class Case(NamedTuple):

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TypeVar
 
+from benchmarks.scenarios import scenarios
 from phasetune.lab.bench.contest import Contest, Entry
 from phasetune.lab.bench.scenarios import SLOS
-from benchmarks.scenarios import scenarios
-from tests.processes import ROOT
+from phasetune.lab.rig.processes import ROOT
 
 RESTS_ON = [
     "tuner/twin/kernel.py",

@@ -2,15 +2,14 @@
 
 import runpy
 from functools import cache, partial
-from pathlib import Path
 
 import numpy as np
 
 from phasetune.lab.bench.scenarios import Scenario, reference_scenarios
 from phasetune.lab.gpus import smooth_gpu
-from phasetune.tuner.workload import Workload
+from phasetune.lab.rig.processes import DATA
+from phasetune.tuner.twin.workload import Workload
 
-DATA = Path(__file__).parents[2] / "shared" / "data"
 FAMILIES = ("on-off", "noisy-cycle", "reasoning", "heavy-tail", "ramp")
 DAY = "servegen-day"
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import httpx
 
-from tests.builders import Metrics, random_requests, serving_metrics, span_batch, span_line
-from tests.processes import DATA, PHASETUNE, free_port, sidecar
+from phasetune.lab.rig.builders import Metrics, random_requests, serving_metrics, span_batch, span_line
+from phasetune.lab.rig.processes import DATA, PHASETUNE, free_port, sidecar
 
 REAL_SCRAPE = DATA / "recordings/budget8192-cap1024/scrapes/0060s.prom"
 SHAPES = random_requests(5000)

@@ -16,22 +16,22 @@ import numpy as np
 from phasetune.knobs import Knobs
 from phasetune.lab.bench.scenarios import SLOS, trace_scenario
 from phasetune.lab.gpus import smooth_gpu
+from phasetune.lab.rig.builders import PROFILE, SLO_FILE, exact, spec
+from phasetune.lab.rig.processes import DATA, PHASETUNE, ROOT
 from phasetune.observation import Observation, observe_requests
 from phasetune.requests import Request
 from phasetune.sources.saved import read_saved
 from phasetune.sources.traces import read_trace
-from phasetune.tuner.calibrate import calibrate, observed_traits
-from phasetune.tuner.capacity import Ladder
-from phasetune.tuner.evidence import Run
-from phasetune.tuner.plan import DEFAULT_BUDGET, DEFAULT_CAP, Planner
-from phasetune.tuner.predict import predict
+from phasetune.tuner.cost.calibrate import calibrate, observed_traits
+from phasetune.tuner.cost.evidence import Run
+from phasetune.tuner.cost.roofline import model_shape, roofline
 from phasetune.tuner.profile import Profile
-from phasetune.tuner.roofline import model_shape, roofline
-from phasetune.tuner.search import SAMPLERS, Space, search
+from phasetune.tuner.search.optimise import SAMPLERS, Space, search
+from phasetune.tuner.search.plan import DEFAULT_BUDGET, DEFAULT_CAP, Planner
+from phasetune.tuner.twin.capacity import Ladder
+from phasetune.tuner.twin.predict import predict
 from phasetune.tuner.twin.simulate import one_pool, simulate
-from phasetune.tuner.workload import Workload, chained
-from tests.builders import PROFILE, SLO_FILE, exact, spec
-from tests.processes import DATA, PHASETUNE, ROOT
+from phasetune.tuner.twin.workload import Workload, chained
 
 TRACES = [DATA / "traces" / name for name in ("azure-conv.csv", "azure-code.csv", "mooncake-conversation.jsonl")]
 SHAPES = {

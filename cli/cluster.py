@@ -33,7 +33,7 @@ def operator(
     from pydantic import TypeAdapter, ValidationError
 
     from phasetune.controller.kube.process import Settings, operate
-    from phasetune.controller.webhook.inject import Sidecar
+    from phasetune.controller.kube.webhook.inject import Sidecar
     from phasetune.errors import InputError, first_problem
 
     log_to_stderr()

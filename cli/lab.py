@@ -42,13 +42,13 @@ def replay(
     import math
     import os
 
+    from phasetune.analysis.pairs import Service
     from phasetune.cli.show import report_json, show
     from phasetune.errors import InputError
     from phasetune.lab import replay as replayer
     from phasetune.sources.files import read_slo, write_text
     from phasetune.sources.http import checked_url
     from phasetune.sources.traces import read_trace
-    from phasetune.tuner.pairs import Service
 
     spec, read = read_slo(slo, name).spec if slo else None, read_trace(trace)
     requests = replayer.excerpt(read.requests, start, math.inf if end is None else end, load) if read.requests else []

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from phasetune import __version__
-from phasetune.cli import cluster, control, lab, monitoring, observe, planning, sidecar
+from phasetune.cli import cluster, control, lab, monitoring, observe, planning, predicting, sidecar
 from phasetune.cli.common import friendly
 
 # Rich's help layout alone would take longer to load than all the rest.
@@ -19,7 +19,7 @@ _COMMANDS: tuple[Callable[..., None], ...] = (
     sidecar.exporter,
     sidecar.install_scheduler,
     planning.calibrate,
-    planning.predict,
+    predicting.predict,
     planning.plan,
     control.run,
     cluster.operator,

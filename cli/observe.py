@@ -43,11 +43,11 @@ def report(
     A source is an engine's or a sidecar's URL, a trace file, or saved scrapes. With --prometheus there are no
     sources, and --prefill and --decode each take a NAME=VALUE label.
     """
+    from phasetune.analysis.pairs import Service
     from phasetune.cli.inputs import Sources, by_role, from_prometheus
     from phasetune.cli.show import report_json, show
     from phasetune.errors import InputError
     from phasetune.sources.files import read_slo
-    from phasetune.tuner.pairs import Service
 
     spec = read_slo(slo, name).spec if slo else None
     reading = Sources(seconds(interval, "--interval") if interval else None, model, spec.window if spec else 300.0)
@@ -87,12 +87,12 @@ def top(
     from rich.console import Group
     from rich.live import Live
 
+    from phasetune.analysis.pairs import Service
     from phasetune.cli.inputs import by_role
     from phasetune.cli.show import engines_table, line, rendered, report_json, show
     from phasetune.exporters.client import Reader
     from phasetune.sources.files import read_slo
     from phasetune.sources.http import checked_url, new_client
-    from phasetune.tuner.pairs import Service
 
     logging.getLogger("phasetune").setLevel(logging.CRITICAL)  # Problems show among the notes.
     spec = read_slo(slo, name).spec if slo else None

@@ -2,12 +2,12 @@
 
 from rich.console import Console
 
+from phasetune.analysis.economics import break_even_tokens_per_second
 from phasetune.cli.common import print_json, say
+from phasetune.cli.questions import Question, prediction_json
 from phasetune.cli.show import Document, line, rendered
-from phasetune.cli.twin import Question, prediction_json
 from phasetune.slo import Spec
-from phasetune.tuner.economics import break_even_tokens_per_second
-from phasetune.tuner.plan import Option, Planner
+from phasetune.tuner.search.plan import Option, Planner
 from phasetune.units import format_duration
 
 BAR_WIDTH = 20

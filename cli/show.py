@@ -8,14 +8,14 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from phasetune.analysis.diagnosis import diagnose
+from phasetune.analysis.economics import cost_per_million_tokens, good_share, rates
+from phasetune.analysis.pairs import Service
+from phasetune.analysis.verdict import Verdict, judge
 from phasetune.cli.common import print_json, printable, say
 from phasetune.distributions import QUANTILES, Distribution, Estimate
 from phasetune.requests import PHASES, phase_label
 from phasetune.slo import Spec
-from phasetune.tuner.diagnosis import diagnose
-from phasetune.tuner.economics import cost_per_million_tokens, good_share, rates
-from phasetune.tuner.pairs import Service
-from phasetune.tuner.verdict import Verdict, judge
 from phasetune.units import format_duration, format_percentile
 
 Document = dict[str, Any]

@@ -1,23 +1,15 @@
-"""The files and flags of `calibrate` and `predict`, into the tuner's terms and back."""
+"""The files and flags of `calibrate`, into the tuner's terms and back."""
 
 import json
-from dataclasses import dataclass
 from pathlib import Path
 
 from phasetune.cli.inputs import Sources
-from phasetune.cli.show import Document, phases_json, verdict_json
 from phasetune.errors import InputError
 from phasetune.knobs import Knobs
 from phasetune.observation import Observation
-from phasetune.slo import Spec
 from phasetune.sources.files import read_text
-from phasetune.sources.traces import read_trace
-from phasetune.tuner.economics import cost_per_million_tokens
-from phasetune.tuner.predict import WhatIf, predict
-from phasetune.tuner.profile import Profile, parse_profile
-from phasetune.tuner.roofline import model_shape, roofline, stated_dtype
-from phasetune.tuner.twin.simulate import Layout, Router
-from phasetune.tuner.workload import Workload
+from phasetune.tuner.cost.roofline import model_shape, roofline, stated_dtype
+from phasetune.tuner.profile import Profile
 from phasetune.units import format_duration
 
 POOR_FIT = 0.2
@@ -31,8 +23,8 @@ def fitted(
     kv: list[int] | None,
     prefix: int,
 ) -> Profile:
-    from phasetune.tuner.calibrate import calibrate, observed_traits
-    from phasetune.tuner.evidence import Run
+    from phasetune.tuner.cost.calibrate import calibrate, observed_traits
+    from phasetune.tuner.cost.evidence import Run
 
     flags = {"--token-budget": budgets or [], "--batch-cap": caps or [], "--kv-tokens": kv or []}
     if any(len(values) not in (0, 1, len(sources)) for values in flags.values()):
@@ -98,48 +90,3 @@ def describe(profile: Profile) -> str:
             f"The evidence reaches steps of {reach.step_tokens:,} tokens and prompts of {reach.prompt_tokens:,}."
         )
     return "\n".join(lines + [f"Note: {caveat}." for caveat in caveats(profile)])
-
-
-@dataclass(frozen=True)
-class Question:
-    profile: Profile
-    workload: Workload
-    router: Router
-    notes: list[str]
-
-    @classmethod
-    def read(cls, profile_file: Path, trace_file: Path, prefix: int, what_if: WhatIf, router: Router) -> "Question":
-        profile, trace = parse_profile(read_text(profile_file, 1 << 20), str(profile_file)), read_trace(trace_file)
-        if not trace.requests:
-            raise InputError(trace.notes[0])
-        notes = trace.notes + caveats(profile)
-        if profile.cached_prefix and not prefix:
-            notes.append(
-                f"the profile was fitted with --cached-prefix {profile.cached_prefix}; this trace is taken to have none"
-            )
-        return cls(*what_if.applied(profile, Workload.of(trace.requests, prefix)), router, notes)
-
-
-def prediction_json(question: Question, layout: Layout, spec: Spec | None) -> Document:
-    profile, workload = question.profile, question.workload
-    prediction = predict(profile, workload, layout, question.router)
-    tokens_per_second = float(workload.output.sum() / (workload.arrival + prediction.outcome.samples("e2e")).max())
-    document: Document = {"evidence": list(profile.evidence), "phases": phases_json(prediction.phases)}
-    document |= verdict_json(prediction.verdict(spec.objectives.all())) if spec else {}
-    document |= {"outputTokensPerSecond": tokens_per_second, "preemptions": prediction.outcome.preemptions}
-    if spec and spec.gpus.price_per_hour is not None:
-        gpus = sum(
-            pool.replicas * (spec.pool(pool.role).gpus_per_replica or profile.gpus_per_replica) for pool in layout
-        )
-        document["costPerMillionTokens"] = cost_per_million_tokens(gpus * spec.gpus.price_per_hour, tokens_per_second)
-    remarks = [f"vLLM will not start with {p.knobs}" for p in layout if p.knobs.batch_cap > p.knobs.token_budget]
-    if len(layout) > 1:
-        transfer = profile.engine.kv_transfer_seconds_per_token * 1e6
-        remarks.append(f"KV transfer is taken to be {transfer:.3g} us a token, not measured; --kv-transfer sets it")
-    return document | {
-        "kvTokens": profile.engine.kv_tokens,
-        "boundBy": prediction.bound_by,
-        "rough": profile.rough,
-        "outside": prediction.outside,
-        "notes": question.notes + prediction.outside + remarks,
-    }

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from prometheus_client.core import Metric as Family
 
 from phasetune import metrics
+from phasetune.analysis.economics import cost_per_million_tokens
 from phasetune.controller.decide.state import PoolState
 from phasetune.controller.loop import Report
 from phasetune.exporters.families import Labels, family
 from phasetune.slo import Pool
-from phasetune.tuner.economics import cost_per_million_tokens
 from phasetune.units import format_percentile
 
 STALE_SECONDS = 120.0

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from phasetune.analysis.diagnosis import Finding
 from phasetune.controller.decide.state import Decision
 from phasetune.controller.loop import Report
 from phasetune.dashboards.pages import render
@@ -17,7 +18,6 @@ from phasetune.lab.pool import DEFAULT_KNOBS
 from phasetune.lab.target import EPOCH, run_loop
 from phasetune.lab.traffic import arrivals, generated
 from phasetune.slo import Spec
-from phasetune.tuner.diagnosis import Finding
 from phasetune.tuner.twin.simulate import one_pool
 from phasetune.units import format_duration
 

@@ -6,14 +6,14 @@ from itertools import pairwise
 
 import numpy as np
 
+from phasetune.analysis.economics import request_limits
 from phasetune.distributions import nearest_rank
 from phasetune.knobs import Knobs
 from phasetune.lab.gpus import EmulatedGpu
 from phasetune.lab.pool import EmulatedPool
 from phasetune.slo import Objective
-from phasetune.tuner.economics import request_limits
 from phasetune.tuner.twin.simulate import GAP_EDGES, Layout
-from phasetune.tuner.workload import Floats, Ints, Workload
+from phasetune.tuner.twin.workload import Floats, Ints, Workload
 
 TICK_SECONDS, MINUTE = 15.0, 60.0
 FRONT_END_SECONDS = 0.004

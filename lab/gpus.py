@@ -10,7 +10,7 @@ import numpy as np
 from phasetune.errors import InputError
 from phasetune.sources.files import read_lines
 from phasetune.tuner.twin.kernel import CURVE_KNOTS
-from phasetune.tuner.workload import Floats
+from phasetune.tuner.twin.workload import Floats
 
 LAYERS = 32
 ONCE_PER_STEP = ("embedding", "final_layernorm")

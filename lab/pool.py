@@ -11,7 +11,7 @@ from phasetune.lab.gpus import EmulatedGpu
 from phasetune.lab.router import route_and_run
 from phasetune.slo import Role
 from phasetune.tuner.twin import kernel
-from phasetune.tuner.workload import Floats, Ints, Workload
+from phasetune.tuner.twin.workload import Floats, Ints, Workload
 
 DEFAULT_KNOBS = Knobs(8192, 1024)
 STARTUP_SECONDS, DRAIN_SECONDS = 180.0, 120.0

@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from phasetune.distributions import KEYS_PER_LOG, Sketch
-from phasetune.tuner.workload import Floats
+from phasetune.tuner.twin.workload import Floats
 
 Part = tuple[Floats, Floats, float]
 """Values, their weights, and the sum of those."""

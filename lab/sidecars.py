@@ -16,7 +16,7 @@ from phasetune.metrics import TOKEN_EDGES
 from phasetune.observation import EngineInfo, Interval, Observation
 from phasetune.requests import Request
 from phasetune.tuner.twin.simulate import GAP_EDGES
-from phasetune.tuner.workload import Floats, Ints
+from phasetune.tuner.twin.workload import Floats, Ints
 
 BUDGET_FLOOR = 64
 SAMPLED = ("itl", "ttft", "decode", "e2e", "preparation", "queue", "prefill", "tpot")

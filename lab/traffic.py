@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from phasetune.tuner.workload import Floats, Workload
+from phasetune.tuner.twin.workload import Floats, Workload
 
 
 class Lengths(NamedTuple):

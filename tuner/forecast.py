@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from phasetune.tuner.workload import Floats
+from phasetune.tuner.twin.workload import Floats
 
 MINUTE, HALF_MINUTE = 60.0, 30.0
 LEVEL_SECONDS, LAG_SECONDS, USUAL_SECONDS, PEAK_SECONDS = 120.0, 260.0, 1500.0, 1800.0

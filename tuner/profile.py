@@ -1,41 +1,14 @@
 """A profile: what the twin knows of one model on one GPU, and how far that knowledge reaches."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
-from pydantic.alias_generators import to_camel
+from pydantic import Field, ValidationError
 
 from phasetune.errors import InputError, first_problem
+from phasetune.stored import Stored
+from phasetune.tuner.cost.step import Seconds, StepCost
 
-Seconds = Annotated[float, Field(ge=0, le=1e3)]
 Count = Annotated[int, Field(ge=1, le=10**10)]
-
-
-class Stored(BaseModel):
-    model_config = ConfigDict(alias_generator=to_camel, populate_by_name=True, frozen=True, allow_inf_nan=False)
-
-    def but(self, **changes: Any) -> Self:
-        return self.model_copy(update=changes)
-
-    def to_json(self) -> str:
-        return self.model_dump_json(by_alias=True, indent=2) + "\n"
-
-
-class StepCost(Stored):
-    """A step takes fixed + max(weights, per_token * tokens) + the cached tokens read + the attention pairs."""
-
-    fixed: Seconds
-    weights: Annotated[float, Field(gt=0, le=1e3)]
-    per_token: Annotated[float, Field(gt=0, le=1e3)]
-    per_cached_token: Seconds
-    per_attention_pair: Seconds
-
-    def terms(self) -> tuple[float, float, float, float, float]:
-        return self.fixed, self.weights, self.per_token, self.per_cached_token, self.per_attention_pair
-
-    @classmethod
-    def of(cls, terms: Any) -> Self:
-        return cls(**{name: float(term) for name, term in zip(cls.model_fields, terms, strict=True)})
 
 
 class EngineTraits(Stored):

@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from phasetune.analysis.diagnosis import Finding, diagnose
+from phasetune.analysis.economics import good_share, rates
+from phasetune.analysis.pairs import Service
+from phasetune.analysis.verdict import Verdict, judge, missed_share
 from phasetune.controller.decide.fleet import Fleet
 from phasetune.distributions import QUANTILES, Distribution
 from phasetune.observation import Observation
 from phasetune.slo import Objective, Spec
-from phasetune.tuner.diagnosis import Finding, diagnose
-from phasetune.tuner.economics import good_share, rates
-from phasetune.tuner.pairs import Service
-from phasetune.tuner.verdict import Verdict, judge, missed_share
 from phasetune.units import format_percentile
 
 

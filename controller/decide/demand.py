@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from statistics import median
 
+from phasetune.analysis.economics import pool_rate
 from phasetune.controller.decide.state import Demand
 from phasetune.observation import Observation, merged
-from phasetune.tuner.economics import pool_rate
 from phasetune.tuner.profile import Profile
-from phasetune.tuner.workload import hit_rate
+from phasetune.tuner.twin.workload import hit_rate
 
 SAMPLE_SECONDS, HISTORY_SECONDS = 30.0, 1800.0
 CONTEXT_PRIOR_REQUESTS = 200

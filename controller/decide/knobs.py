@@ -12,7 +12,7 @@ from phasetune.controller.decide.state import Failure, Option, PoolState, Study,
 from phasetune.controller.decide.trial import SETTLE_SECONDS, Ruling, rule
 from phasetune.knobs import Knobs
 from phasetune.observation import Observation
-from phasetune.tuner.capacity import STABLE_QUEUE, binding
+from phasetune.tuner.twin.capacity import STABLE_QUEUE, binding
 from phasetune.units import format_duration
 
 SLOW_TRIAL_RATE, SLOW_TRIAL_GAIN = 1.0, 1.15

@@ -10,7 +10,7 @@ from phasetune.controller.decide.situation import RECENT_SECONDS, Situation
 from phasetune.controller.decide.state import PoolState, Study
 from phasetune.knobs import Knobs
 from phasetune.slo import Objective, Pool
-from phasetune.tuner.profile import StepCost
+from phasetune.tuner.cost.step import StepCost
 
 EVIDENCE_SECONDS = 300.0
 MIN_EVIDENCE_SECONDS = 50.0

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
+from phasetune.analysis.verdict import Verdict, missed_share
 from phasetune.controller.decide import floors
 from phasetune.controller.decide.demand import HISTORY_SECONDS, measure, work
 from phasetune.controller.decide.fleet import Trouble
@@ -10,7 +11,6 @@ from phasetune.controller.decide.need import ROOM_TO_SHRINK, backlog, lowest_ste
 from phasetune.controller.decide.schedules import scheduled_minimum
 from phasetune.controller.decide.situation import RECENT_SECONDS, Situation
 from phasetune.controller.decide.state import PoolState, Scaling, Study
-from phasetune.tuner.verdict import Verdict, missed_share
 
 SAMPLE_GAP_SECONDS = 14.0
 HOLD_SECONDS = 300.0

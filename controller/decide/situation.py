@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from phasetune.analysis.pairs import Service
+from phasetune.analysis.verdict import HUNG_SECONDS, Verdict, hung_seconds, judge
 from phasetune.controller.decide.fleet import Pause, PoolView, Replica, Trouble
 from phasetune.controller.decide.state import Decision, Kind
 from phasetune.knobs import Knobs, LiveStatus
 from phasetune.observation import Observation
 from phasetune.slo import Objective, Pool, Role, Spec
-from phasetune.tuner.pairs import Service
-from phasetune.tuner.verdict import HUNG_SECONDS, Verdict, hung_seconds, judge
 
 RECENT_SECONDS = 60.0
 MIN_SEEN_SECONDS = 10.0

@@ -6,7 +6,8 @@ from pydantic import BeforeValidator, Field, PlainSerializer, ValidationError
 
 from phasetune.errors import InputError, first_problem
 from phasetune.knobs import Knobs
-from phasetune.tuner.profile import Profile, Stored
+from phasetune.stored import Stored
+from phasetune.tuner.profile import Profile
 
 
 def _knobs(value: Any) -> Any:

@@ -6,22 +6,22 @@ from statistics import harmonic_mean, median_low
 
 import numpy as np
 
+from phasetune.analysis.verdict import mean_wait
 from phasetune.controller.decide.demand import context_tokens, work
 from phasetune.controller.decide.orders import SAMPLE_REQUESTS, StudyOrder
 from phasetune.controller.decide.state import Demand, Option, Study
 from phasetune.errors import InputError
 from phasetune.knobs import Knobs
 from phasetune.observation import Observation
-from phasetune.tuner.calibrate import calibrate, observed_traits
-from phasetune.tuner.capacity import Ladder, gpu_seconds, tightened
-from phasetune.tuner.evidence import Run, observed_workload, slowness
-from phasetune.tuner.plan import DEFAULT_BUDGET, DEFAULT_CAP
-from phasetune.tuner.predict import REACH_FACTOR
+from phasetune.tuner.cost.calibrate import calibrate, observed_traits
+from phasetune.tuner.cost.evidence import Run, observed_workload, slowness
 from phasetune.tuner.profile import EngineTraits, Profile
-from phasetune.tuner.search import Space, compromise, search
+from phasetune.tuner.search.optimise import Space, compromise, search
+from phasetune.tuner.search.plan import DEFAULT_BUDGET, DEFAULT_CAP
+from phasetune.tuner.twin.capacity import Ladder, gpu_seconds, tightened
+from phasetune.tuner.twin.predict import REACH_FACTOR
 from phasetune.tuner.twin.simulate import Layout, longest_request, one_pool
-from phasetune.tuner.verdict import mean_wait
-from phasetune.tuner.workload import Workload, chained, evened
+from phasetune.tuner.twin.workload import Workload, chained, evened
 
 MIN_REQUESTS = 50
 REPLICAS_FITTED = 3

@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from phasetune.analysis.pairs import Service
+from phasetune.analysis.verdict import Check, judge, mean_wait
 from phasetune.controller.decide.state import Study, Trial
 from phasetune.errors import InputError
 from phasetune.observation import Observation
 from phasetune.slo import Objective
-from phasetune.tuner.evidence import observed_workload
-from phasetune.tuner.pairs import Service
+from phasetune.tuner.cost.evidence import observed_workload
 from phasetune.tuner.twin.simulate import one_pool, simulate
-from phasetune.tuner.verdict import Check, judge, mean_wait
 from phasetune.units import format_duration
 
 SETTLE_SECONDS = 10.0

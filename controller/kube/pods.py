@@ -7,7 +7,7 @@ from statistics import median
 
 from phasetune.controller.decide.fleet import Drain
 from phasetune.controller.kube import names
-from phasetune.controller.webhook.launch import Launch, Object, placement
+from phasetune.controller.kube.podspec.launch import Launch, Object, placement
 from phasetune.knobs import Knobs
 
 DEFAULT_STARTUP_SECONDS, STARTUP_RANGE = 180.0, (15.0, 1200.0)

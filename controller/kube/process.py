@@ -20,10 +20,10 @@ from phasetune.controller.kube.access import guarded_statuses
 from phasetune.controller.kube.api import Api, ApiError
 from phasetune.controller.kube.lease import Lease
 from phasetune.controller.kube.operator import Operator
-from phasetune.controller.webhook.backoff import Backoff
-from phasetune.controller.webhook.certificates import Certificates
-from phasetune.controller.webhook.inject import Sidecar
-from phasetune.controller.webhook.server import add_webhook, review
+from phasetune.controller.kube.webhook.backoff import Backoff
+from phasetune.controller.kube.webhook.certificates import Certificates
+from phasetune.controller.kube.webhook.inject import Sidecar
+from phasetune.controller.kube.webhook.server import add_webhook, review
 from phasetune.exporters import web
 from phasetune.tuner.twin.simulate import compile_twin
 

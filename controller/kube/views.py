@@ -6,7 +6,7 @@ from functools import cached_property
 
 from phasetune.controller.decide.fleet import PoolView, Replica, Trouble
 from phasetune.controller.kube import names, pods
-from phasetune.controller.webhook.launch import Launch, Object, find_launch, gpu_count, identity, is_worker
+from phasetune.controller.kube.podspec.launch import Launch, Object, find_launch, gpu_count, identity, is_worker
 from phasetune.knobs import parse_knob_file
 from phasetune.slo import Pool
 

@@ -92,7 +92,10 @@ class Contest:
         planned = oracle(arena, self.tuned, self._peak(arena, "tuned"))
         # Knowing the future, it can also do whatever a rival did.
         best = min([planned, *(each.result for each in entries)], key=merit)
-        return [*entries, Entry(self.scenario.name, self.slo, arena.seed, "oracle", "tuned", best, self.tuned.to_json())]
+        return [
+            *entries,
+            Entry(self.scenario.name, self.slo, arena.seed, "oracle", "tuned", best, self.tuned.to_json()),
+        ]
 
     def spec(self, manage: Sequence[str] = ("knobs", "replicas")) -> Spec:
         objectives: dict[str, dict[str, str]] = {}

@@ -9,7 +9,7 @@ from phasetune.knobs import Knobs
 from phasetune.lab.bench.trials import ENOUGH, Arena, Counts
 from phasetune.lab.fleet import MINUTE, EmulatedFleet, Result
 from phasetune.lab.pool import DEFAULT_KNOBS, DRAIN_SECONDS, STARTUP_SECONDS
-from phasetune.tuner.workload import Floats, Ints
+from phasetune.tuner.twin.workload import Floats, Ints
 
 BUDGETS = (1024, 768, 512, 384, 256, 1536, 2048, 4096, 8192)
 ORACLE_SIZES = 9

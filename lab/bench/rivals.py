@@ -9,7 +9,7 @@ import numpy as np
 
 from phasetune.lab.fleet import TICK_SECONDS, EmulatedFleet, quantile
 from phasetune.lab.pool import EmulatedPool
-from phasetune.tuner.workload import Floats
+from phasetune.tuner.twin.workload import Floats
 
 TOLERANCE = 0.1
 

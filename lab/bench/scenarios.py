@@ -17,7 +17,7 @@ from phasetune.sources import cells
 from phasetune.sources.files import read_lines
 from phasetune.sources.traces import read_trace
 from phasetune.tuner.twin.simulate import longest_request, one_pool
-from phasetune.tuner.workload import Floats, Workload
+from phasetune.tuner.twin.workload import Floats, Workload
 
 HOUR = 3600.0
 SLOS = ("ttft-tpot", "itl")

@@ -13,7 +13,7 @@ from phasetune.lab.fleet import MINUTE, EmulatedFleet, Result
 from phasetune.lab.pool import DEFAULT_KNOBS, STARTUP_SECONDS
 from phasetune.slo import Objective
 from phasetune.tuner.twin.simulate import Layout, PoolSetting
-from phasetune.tuner.workload import Ints, Workload
+from phasetune.tuner.twin.workload import Ints, Workload
 
 ENOUGH = 0.95
 Counts = tuple[int, ...]

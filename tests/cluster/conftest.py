@@ -5,7 +5,7 @@ import uuid
 
 import pytest
 
-from tests.cluster.kube import RIG, TOOLS, Cluster
+from phasetune.lab.rig.cluster import RIG, TOOLS, Cluster
 
 
 @pytest.fixture(scope="session")

@@ -4,9 +4,9 @@ import pytest
 import yaml
 
 from phasetune.errors import InputError
+from phasetune.lab.rig.builders import CHAT, slo_text
+from phasetune.lab.rig.processes import ROOT
 from phasetune.slofile import parse_slos
-from tests.builders import CHAT, slo_text
-from tests.processes import ROOT
 
 TARGET = {"targetRef": {"kind": "Deployment", "name": "vllm"}}
 EVERYTHING = "rules.enabled=true,dashboards.enabled=true,podMonitor.enabled=true,networkPolicy.enabled=true"

@@ -17,10 +17,10 @@ import pytest
 from phasetune.controller.kube import names, pods
 from phasetune.controller.status import timestamp
 from phasetune.exporters.client import OBSERVATION
-from tests.builders import Metrics, request, serving_metrics, slo_text
-from tests.cluster.engines import Engines
-from tests.cluster.kube import TOOLS, deployment, vllm_pod
-from tests.processes import PHASETUNE, wait_for
+from phasetune.lab.rig.builders import Metrics, request, serving_metrics, slo_text
+from phasetune.lab.rig.cluster import TOOLS, deployment, vllm_pod
+from phasetune.lab.rig.kubelet import Engines
+from phasetune.lab.rig.processes import PHASETUNE, wait_for
 
 TARGET = {"targetRef": {"kind": "Deployment", "name": "vllm"}}
 RESTRICTED = {

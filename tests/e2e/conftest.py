@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.cluster.kube import Cluster
+from phasetune.lab.rig.cluster import Cluster
 from tests.e2e.space import REGISTRY, SYSTEM, Space
 
 

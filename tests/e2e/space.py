@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from phasetune.lab.replay import Replayed
+from phasetune.lab.rig.builders import slo_text
+from phasetune.lab.rig.cluster import deployment, vllm_pod
+from phasetune.lab.rig.vllm import ENVIRONMENT
 from phasetune.requests import Request
-from tests.builders import slo_text
-from tests.cluster.kube import deployment, vllm_pod
-from tests.real.rig import ENVIRONMENT
 
 SYSTEM, REGISTRY = "phasetune-e2e", os.environ["E2E_REGISTRY"]
 IMAGE, ENGINES = f"{REGISTRY}/phasetune:dev", f"{REGISTRY}/phasetune-e2e:dev"

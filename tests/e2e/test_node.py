@@ -5,13 +5,13 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import quote
 
+from phasetune.analysis.pairs import Service
+from phasetune.analysis.verdict import judge
 from phasetune.controller.kube import names, pods
+from phasetune.lab.rig.builders import spec
+from phasetune.lab.rig.processes import wait_for
 from phasetune.requests import Request
-from phasetune.tuner.pairs import Service
-from phasetune.tuner.verdict import judge
-from tests.builders import spec
 from tests.e2e.space import IMAGE, REGISTRY, SYSTEM, load, target
-from tests.processes import wait_for
 
 
 def test_real_vllm_is_retuned_survives_its_sidecar_and_drains(space):

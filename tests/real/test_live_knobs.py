@@ -6,10 +6,10 @@ import httpx
 import pytest
 
 from phasetune.lab.replay import replay
+from phasetune.lab.rig.processes import wait_for
+from phasetune.lab.rig.vllm import vllm
 from phasetune.requests import Request
 from phasetune.sources.scrape import parse_scrape
-from tests.processes import wait_for
-from tests.real.rig import vllm
 
 LAUNCH, GOOD = (8192, 1024), {"tokenBudget": 512, "batchCap": 16}
 FAST = "0.001,0.002,5e-6,1e-9,1e-11"

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from phasetune.knobs import Knobs
+from phasetune.lab.rig.builders import PROFILE
+from phasetune.lab.rig.processes import ROOT
+from phasetune.lab.rig.vllm import ENVIRONMENT, VENV
 from phasetune.requests import Request
 from phasetune.tuner.twin.simulate import one_pool, simulate
-from phasetune.tuner.workload import Workload
-from tests.builders import PROFILE
-from tests.processes import ROOT
-from tests.real.rig import ENVIRONMENT, VENV
+from phasetune.tuner.twin.workload import Workload
 
 _rng = np.random.default_rng(0)
 _arrivals = np.cumsum([0, *_rng.exponential(0.15, 149)]).tolist()

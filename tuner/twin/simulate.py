@@ -11,9 +11,10 @@ from phasetune.errors import InputError
 from phasetune.knobs import Knobs
 from phasetune.requests import Request
 from phasetune.slo import Role
-from phasetune.tuner.profile import EngineTraits, Profile, StepCost
+from phasetune.tuner.cost.step import StepCost
+from phasetune.tuner.profile import EngineTraits, Profile
 from phasetune.tuner.twin import kernel
-from phasetune.tuner.workload import PREFIX_BLOCK_TOKENS, Floats, Ints, Workload
+from phasetune.tuner.twin.workload import PREFIX_BLOCK_TOKENS, Floats, Ints, Workload
 
 Router = Literal["round-robin", "least-requests", "random"]
 GAP_EDGES = kernel.GAP_SMALLEST * kernel.GAP_GROWTH ** np.arange(kernel.GAP_BINS + 1)

@@ -1,0 +1,1 @@
+"""What happened: the verdict, the diagnosis and what it cost. Pure."""

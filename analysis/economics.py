@@ -1,0 +1,82 @@
+"""Throughput, goodput and money."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from phasetune.analysis.pairs import Service
+from phasetune.analysis.verdict import missed_share
+from phasetune.distributions import Estimate
+from phasetune.observation import FULL_COVERAGE, Observation
+from phasetune.requests import Request
+from phasetune.slo import Objective
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Per second."""
+
+    arrivals: float | None
+    prompt_tokens: float | None
+    output_tokens: float | None
+
+
+def cost_per_million_tokens(price_per_hour: float, tokens_per_second: float) -> float:
+    return price_per_hour / (tokens_per_second * 3600) * 1e6
+
+
+def break_even_tokens_per_second(price_per_hour: float, api_price_per_million: float) -> float:
+    """The throughput above which GPUs at this price cost less than the API."""
+    return price_per_hour / api_price_per_million * 1e6 / 3600
+
+
+def pool_rate(engines: Sequence[Observation], counter: str) -> float | None:
+    """An engine that was there for only part of the time counts for that part."""
+    longest = max((engine.seconds for engine in engines), default=0.0)
+    rates = [rate * engine.seconds / longest for engine in engines if (rate := engine.rate(counter)) is not None]
+    return sum(rates) if rates else None
+
+
+def rates(service: Service) -> Rates:
+    """From counters where there are any, since spans may be sampled."""
+    requests = service.requests
+    if service.front.seconds or len(requests) < 2 or (service.front.span_coverage or 1) < FULL_COVERAGE:
+        return Rates(
+            pool_rate(service.entry, "arrivals"),
+            pool_rate(service.entry, "prompt_tokens"),
+            pool_rate(service.exit, "output_tokens"),
+        )
+    seconds = max(request.finish for request in requests) - min(request.arrival for request in requests)
+    if not seconds:
+        return Rates(None, None, None)
+    served = [request for request in requests if not request.failed]
+    prompt, output = sum(r.prompt_tokens for r in served), sum(r.output_tokens for r in served)
+    return Rates(len(requests) / seconds, prompt / seconds, output / seconds)
+
+
+def request_limits(objectives: Sequence[Objective]) -> dict[str, float]:
+    """A request is held to the target of each phase's highest percentile. ITL is not a figure of one request."""
+    return {each.phase: each.target for each in sorted(objectives) if each.phase != "itl"}
+
+
+def _good(requests: list[Request], limits: dict[str, float]) -> list[Request]:
+    for phase, limit in limits.items():
+        requests = [request for request in requests if (getattr(request, phase) or 0.0) <= limit]
+    return requests
+
+
+def good_share(objectives: Sequence[Objective], service: Service) -> Estimate | None:
+    """The share of all requests that met every per-request objective."""
+    limits, served = request_limits(objectives), 1 - missed_share(service)
+    if not limits:
+        return None
+    timed = [request for request in service.requests if request.ttft is not None]
+    if timed and all(phase in service.phases for phase in limits):
+        share = served * len(_good(timed, limits)) / len(timed)
+        return Estimate(share, share, share)
+    histograms = [service.back.histograms.get(phase) for phase in limits]
+    bounds = [h.share_within(limit) for h, limit in zip(histograms, limits.values(), strict=True) if h and h.count]
+    if service.split or len(bounds) < len(limits):
+        return None
+    # Histograms do not tell whether the same requests miss each objective, or different ones.
+    low, high = max(0.0, 1 - sum(1 - low for low, _ in bounds)), min(high for _, high in bounds)
+    return Estimate(served * (low + high) / 2, served * low, served * high)

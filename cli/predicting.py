@@ -1,0 +1,88 @@
+"""`predict`."""
+
+from typing import Annotated
+
+from phasetune.cli.common import (
+    Json,
+    SloFile,
+    SloName,
+    count_option,
+    seconds,
+)
+from phasetune.cli.twin_options import (
+    Accepted,
+    CachedPrefix,
+    Drafts,
+    Fp8,
+    HitRate,
+    KvTokens,
+    Load,
+    NoChunking,
+    ProfileFile,
+    Router,
+    Speedup,
+    TraceFile,
+    Transfer,
+)
+
+
+def predict(
+    profile: ProfileFile,
+    trace: TraceFile,
+    token_budget: Annotated[int, count_option("--max-num-batched-tokens.")],
+    batch_cap: Annotated[int, count_option("--max-num-seqs.")],
+    replicas: Annotated[int | None, count_option("In one pool. Default: 1.", most=4096)] = None,
+    prefill_replicas: Annotated[int | None, count_option("With --decode-replicas.", most=4096)] = None,
+    decode_replicas: Annotated[int | None, count_option("With --prefill-replicas.", most=4096)] = None,
+    decode_token_budget: Annotated[int | None, count_option("Where the decode pool's differs.")] = None,
+    decode_batch_cap: Annotated[int | None, count_option("Where the decode pool's differs.")] = None,
+    kv_tokens: KvTokens = None,
+    cached_prefix: CachedPrefix = 0,
+    router: Router = "round-robin",
+    load: Load = 1.0,
+    fp8_kv: Fp8 = False,
+    prefix_hit_rate: HitRate = None,
+    attention_speedup: Speedup = 1.0,
+    no_chunked_prefill: NoChunking = False,
+    draft_tokens: Drafts = None,
+    accepted_tokens: Accepted = None,
+    kv_transfer: Transfer = None,
+    slo: SloFile = None,
+    name: SloName = None,
+    as_json: Json = False,
+) -> None:
+    """Predict the latency of a trace at one setting."""
+    from phasetune.cli import questions
+    from phasetune.cli.show import show
+    from phasetune.errors import InputError
+    from phasetune.knobs import Knobs
+    from phasetune.sources.files import read_slo
+    from phasetune.tuner.twin.predict import WhatIf
+    from phasetune.tuner.twin.simulate import PoolSetting, one_pool
+
+    knobs = Knobs(token_budget, batch_cap)
+    if prefill_replicas and decode_replicas and not replicas:
+        decode_knobs = Knobs(decode_token_budget or token_budget, decode_batch_cap or batch_cap)
+        layout = PoolSetting("prefill", prefill_replicas, knobs), PoolSetting("decode", decode_replicas, decode_knobs)
+    elif prefill_replicas or decode_replicas or decode_token_budget or decode_batch_cap:
+        raise InputError("give --replicas, or else both --prefill-replicas and --decode-replicas")
+    else:
+        layout = one_pool(knobs, replicas or 1)  # type: ignore[assignment]
+    spec = read_slo(slo, name).spec if slo else None
+    transfer = seconds(kv_transfer, "--kv-transfer") if kv_transfer else None
+    what_if = WhatIf(
+        load,
+        kv_tokens,
+        fp8_kv,
+        prefix_hit_rate,
+        attention_speedup,
+        no_chunked_prefill,
+        draft_tokens,
+        accepted_tokens,
+        transfer,
+    )
+    question = questions.Question.read(profile, trace, cached_prefix, what_if, router)
+    document = questions.prediction_json(question, layout, spec)
+    show(document, as_json)
+    if not as_json:
+        print("; ".join(f"{phase} is bound by {bound}" for phase, bound in document["boundBy"].items()))

@@ -1,0 +1,1 @@
+"""What a pod spec says of the vLLM in it."""

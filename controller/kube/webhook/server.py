@@ -1,0 +1,63 @@
+"""The admission route. Whatever happens, the pod is allowed."""
+
+import base64
+import json
+import logging
+from collections.abc import Callable, Mapping, Sequence
+
+from fastapi import FastAPI, HTTPException, Request, Response
+from fastapi.responses import JSONResponse
+
+from phasetune.controller.decide.state import parse_state
+from phasetune.controller.kube import pods
+from phasetune.controller.kube.podspec.launch import Object, find_launch, identity
+from phasetune.controller.kube.webhook import backoff
+from phasetune.controller.kube.webhook.inject import Sidecar, inject
+from phasetune.errors import InputError
+from phasetune.exporters.web import bounded_body
+from phasetune.knobs import Knobs
+
+MAX_REVIEW_BYTES = 4 << 20
+logger = logging.getLogger("phasetune")
+
+
+def pool_knobs(pod: Object, namespace: str, own_identity: str, slos: Sequence[Object]) -> Knobs | None:
+    """What the pod's pool has promoted for this identity."""
+    for slo in sorted(slos, key=pods.created):
+        status = slo.get("status") or {}
+        if slo["metadata"]["namespace"] != namespace or slo["spec"].get("mode") != "Apply":
+            continue
+        for pool in status.get("pools", ()):
+            if pods.selects(pool.get("selector", ""), pod["metadata"].get("labels") or {}):
+                try:
+                    state = parse_state(status["state"], "status").pools[pool["name"]]
+                except (KeyError, InputError):
+                    return None
+                tuning = state.tuning if state.identity == own_identity else state.former.get(own_identity)
+                return tuning.knobs if tuning else None
+    return None
+
+
+def review(request: Object, sidecar: Sidecar, slos: Sequence[Object], limits: Mapping[str, backoff.Limit]) -> Object:
+    response = {"uid": request["uid"], "allowed": True}
+    try:
+        pod, namespace = request["object"], request["namespace"]
+        own = identity(pod, find_launch(pod))
+        limit = limits.get(backoff.key(namespace, own))
+        injection = inject(pod, sidecar, pool_knobs(pod, namespace, own, slos), limit[:2] if limit else None)
+    except Exception as error:
+        logger.exception("cannot inject into a pod")
+        return response | {"warnings": [f"phasetune added nothing: {error!r}"[:250]]}
+    if injection.patch:
+        response |= {"patchType": "JSONPatch", "patch": base64.b64encode(json.dumps(injection.patch).encode()).decode()}
+    return response | {"warnings": [f"phasetune: {note}"[:250] for note in injection.notes]}
+
+
+def add_webhook(app: FastAPI, answer: Callable[[Object], Object]) -> None:
+    @app.post("/mutate")
+    async def mutate(request: Request) -> Response:
+        try:
+            response = answer(json.loads(await bounded_body(request, MAX_REVIEW_BYTES))["request"])
+        except (ValueError, KeyError, TypeError, RecursionError):
+            raise HTTPException(400, "not an AdmissionReview") from None
+        return JSONResponse({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response})

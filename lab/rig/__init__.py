@@ -1,0 +1,1 @@
+"""Real components and played telemetry, for the tests and benchmarks of a checkout."""

@@ -1,0 +1,111 @@
+"""kubectl, helm and the operator, each always with the test cluster's kubeconfig."""
+
+import contextlib
+import json
+import os
+import subprocess
+import uuid
+
+import yaml
+
+from phasetune.lab.rig.processes import PHASETUNE, ROOT, free_port, running, wait_for
+
+RIG, TOOLS = ROOT / "tests/cluster/rig", ROOT / ".tools/kube"
+
+
+class Cluster:
+    chart = ROOT / "helm"
+
+    def __init__(self, kubeconfig, folder):
+        self.kubeconfig, self.folder = kubeconfig, folder
+
+    def _run(self, tool, arguments, given=None, check=True):
+        env = os.environ | {"KUBECONFIG": str(self.kubeconfig), "KUBECACHEDIR": str(self.folder / "cache")}
+        command = [TOOLS / "bin" / tool, "--kubeconfig", self.kubeconfig, *arguments]
+        done = subprocess.run(
+            list(map(str, command)), input=given, env=env, capture_output=True, text=True, timeout=400
+        )
+        assert not check or done.returncode == 0, done.stderr
+        return done.stdout if check else done
+
+    def kubectl(self, *arguments, given=None, check=True):
+        return self._run("kubectl", arguments, given, check)
+
+    def helm(self, *arguments, check=True):
+        return self._run("helm", arguments, check=check)
+
+    def apply(self, namespace, *documents, check=True):
+        return self.kubectl(
+            "apply", "-n", namespace, "-f", "-", given="\n---\n".join(map(json.dumps, documents)), check=check
+        )
+
+    def get(self, namespace, *what):
+        return json.loads(self.kubectl("get", "-n", namespace, *what, "-o", "json"))
+
+    def status(self, namespace, name="chat"):
+        return self.get(namespace, f"inferenceslo/{name}").get("status", {})
+
+    def reasons(self, namespace):
+        """Of the SLO's conditions and Events."""
+        events = self.get(namespace, "events", "--field-selector=involvedObject.kind=InferenceSLO")["items"]
+        return {each["reason"]: each["message"] for each in (*events, *self.status(namespace).get("conditions", ()))}
+
+    def token(self, namespace, account):
+        return self.kubectl("create", "token", account, "-n", namespace).strip()
+
+    def kubeconfig_of(self, namespace="system", account="phasetune"):
+        config = yaml.safe_load(self.kubeconfig.read_text())
+        config["users"][0]["user"] = {"token": self.token(namespace, account)}
+        path = self.folder / f"kubeconfig-{uuid.uuid4().hex}"
+        path.write_text(json.dumps(config))
+        return path
+
+    @contextlib.contextmanager
+    def operator(self, webhook=True):
+        """With the arguments and the service account that the chart gives it. Service IPs are on loopback here."""
+        arguments = self.get("system", "deployment/phasetune")["spec"]["template"]["spec"]["containers"][0]["args"]
+        tls = (
+            f"{self.get('system', 'service/phasetune')['spec']['clusterIP']}:9443"
+            if webhook
+            else f"127.0.0.1:{free_port()}"
+        )
+        assert tls.startswith("127.")
+        url, log = f"http://127.0.0.1:{free_port()}", self.folder / f"operator-{uuid.uuid4().hex}.log"
+        command = [
+            PHASETUNE,
+            *arguments,
+            "--listen",
+            url[7:],
+            "--listen-tls",
+            tls,
+            "--kubeconfig",
+            self.kubeconfig_of(),
+        ]
+        with running(command, log, f"{url}/healthz") as process:
+            process.url, process.tls, process.log = url, f"https://{tls}", log
+            yield process
+        assert "forbidden" not in log.read_text()
+        assert "Traceback" not in log.read_text(), log.read_text()
+
+    def wait_for_reason(self, namespace, reason, seconds=90):
+        return wait_for(lambda: self.reasons(namespace).get(reason), reason, seconds)
+
+
+def vllm_pod(level="live", **container):
+    labels = {"app": "vllm"} | ({"phasetune.io/level": level} if level else {})
+    engine = {
+        "name": "vllm",
+        "image": "vllm/vllm-openai:v0.35.0",
+        "command": ["vllm", "serve", "m"],
+        "lifecycle": {"preStop": {"sleep": {"seconds": 120}}},
+    }
+    return {
+        "metadata": {"labels": labels},
+        "spec": {"terminationGracePeriodSeconds": 130, "containers": [engine | container]},
+    }
+
+
+def deployment(template, name="vllm", **spec):
+    selector = {"matchLabels": {"app": template["metadata"]["labels"]["app"]}}
+    spec = {"selector": selector, "template": template, **spec}
+    return {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": name}, "spec": spec}

@@ -1,0 +1,50 @@
+"""Starts the official vLLM wheel on the stand-in GPU."""
+
+import contextlib
+import json
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from phasetune.lab.rig.processes import ROOT, free_port, running
+
+VENV = ROOT / ".venv-vllm"
+DEFAULT_COST = "0.003,0.011,6e-5,8e-8,2e-9"
+ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_LOOPBACK_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "PYTHONDONTWRITEBYTECODE": "",
+    "OTEL_EXPORTER_OTLP_TRACES_PROTOCOL": "http/protobuf",
+    "STANDIN_COST": DEFAULT_COST,
+}
+
+
+@dataclass
+class Engine:
+    url: str
+    live_dir: Path
+    process: object
+
+    def status(self):
+        return json.loads((self.live_dir / "status-0.json").read_text())
+
+    def in_force(self):
+        knobs = self.status()["inForce"]
+        return knobs["tokenBudget"], knobs["batchCap"]
+
+
+@contextlib.contextmanager
+def vllm(folder, *flags, **env):
+    """The scheduler is loaded as it is in a stock image: one copied file on PYTHONPATH."""
+    folder.mkdir(parents=True, exist_ok=True)
+    shutil.copy(ROOT / "engine" / "scheduler.py", folder / "phasetune_scheduler.py")
+    port, live_dir = free_port(), folder / "live"
+    command = [VENV / "bin" / "vllm", "serve", VENV / "model", "--served-model-name", "m", "--enforce-eager"]
+    command += ["--host", "127.0.0.1", "--port", port, "--scheduler-cls", "phasetune_scheduler.LiveScheduler", *flags]
+    env = ENVIRONMENT | {"PYTHONPATH": str(folder), "PHASETUNE_LIVE_DIR": str(live_dir)} | env
+    with running(command, folder / "vllm.log", f"http://127.0.0.1:{port}/health", env) as process:
+        yield Engine(f"http://127.0.0.1:{port}", live_dir, process)

@@ -1,0 +1,230 @@
+import base64
+import json
+import os
+import subprocess
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from phasetune.controller.kube import names, pods
+from phasetune.controller.kube.podspec.launch import find_launch, identity
+from phasetune.controller.kube.webhook import certificates
+from phasetune.controller.kube.webhook.backoff import failure
+from phasetune.controller.kube.webhook.inject import Sidecar, inject
+from phasetune.controller.kube.webhook.server import review
+from phasetune.knobs import Knobs
+
+SIDECAR, DEFAULTS = Sidecar("phasetune:test"), Knobs(8192, 1024)
+ADDED = ["--otlp-traces-endpoint=http://127.0.0.1:9470/v1/traces", "--scheduler-cls=phasetune_scheduler.LiveScheduler"]
+KSERVE = """
+# It's a long script, and this vllm serve is a comment.
+cat <<'EOF' >/dev/null
+don't run vllm serve here
+EOF
+if vllm serve --help | grep -q nothing; then ACCESS="--a"; else ACCESS="--b"; fi
+echo "starting vllm serve"
+eval "exec vllm serve /mnt/models \\
+  --served-model-name "'m'" --port 8001 \\
+  ${ACCESS} ${VLLM_ADDITIONAL_ARGS} \\
+  $@"
+"""
+
+
+def pod(level="live", labels=None, spec=None, **container):
+    metadata = {"labels": {names.LEVEL: level} | (labels or {})}
+    return {
+        "metadata": metadata,
+        "spec": {"containers": [{"name": "e", "image": "vllm/vllm-openai"} | container]} | (spec or {}),
+    }
+
+
+def patched(original, **options):
+    result = json.loads(json.dumps(original))
+    for change in inject(original, SIDECAR, **options).patch:
+        _, part, key = change["path"].split("/")
+        result[part][key] = change["value"]
+    return result
+
+
+def variables(**values):
+    return [{"name": name, "value": value} for name, value in values.items()]
+
+
+WAYS = {
+    "all in command": {"command": ["vllm", "serve", "m", "--port", "8001", "--max_num_batched_tokens", "2K"]},
+    "equals signs": {"command": ["vllm", "serve"], "args": ["m", "--port=8001", "--max-num-batched-tokens=2048"]},
+    "a module": {
+        "command": ["python3", "-m", "vllm.entrypoints.openai.api_server", "--port=8001", "--max-num-batched-tokens=2K"]
+    },
+    "the entrypoint": {"args": ["m", "--port", "8001", "--max-num-batched-tokens", "2048"]},
+    "and": {
+        "command": ["sh", "-c"],
+        "args": ["true && vllm serve m --port 8001 --max-num-batched-tokens 2048 2>&1 | cat; true"],
+    },
+    "backslashes": {
+        "command": [
+            "bash",
+            "-euo",
+            "pipefail",
+            "-c",
+            "vllm serve m \\\n --port 8001 \\\n --max-num-batched-tokens 2048 # why\n",
+        ]
+    },
+    "one variable": {
+        "command": ["bash", "-c"],
+        "args": [
+            "N=2048\npython3 -m vllm.entrypoints.openai.api_server --max-num-seqs $N --max-num-batched-tokens ${N} "
+            '--x \'{"a": "b;c"}\' --port ${PORT:-8001} &\nwait'
+        ],
+    },
+    "kserve": {
+        "command": ["/bin/bash", "-c", KSERVE, "--"],
+        "args": ["--port=8001"],
+        "env": variables(VLLM_ADDITIONAL_ARGS="--max-num-batched-tokens 2048"),
+    },
+}
+
+
+def vllm_arguments(container, folder):
+    """Runs the container's command in a real shell, with a vLLM that prints what it was given."""
+    for program in ("vllm", "python3"):
+        (folder / program).write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
+        (folder / program).chmod(0o755)
+    env = {"PATH": f"{folder}:{os.defpath}"} | {each["name"]: each["value"] for each in container.get("env", ())}
+    command = [*container.get("command", ["vllm", "serve"]), *container.get("args", ())]
+    return subprocess.run(command, env=env, capture_output=True, text=True, check=True).stdout.splitlines()
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_every_way_of_starting_vllm_gets_the_flags_and_keeps_its_own(way, tmp_path):
+    before = pod(**WAYS[way])
+    after, launch = patched(before), find_launch(before)
+    assert (launch.port, launch.knobs(DEFAULTS).token_budget) == (8001, 2048)
+    assert vllm_arguments(after["spec"]["containers"][0], tmp_path) == vllm_arguments(WAYS[way], tmp_path) + ADDED
+    assert "--engine=http://127.0.0.1:8001" in after["spec"]["initContainers"][-1]["args"]
+    assert identity(after, find_launch(after)) == identity(before, launch)
+    assert not inject(after, SIDECAR).patch
+
+
+SERVE = ["vllm", "serve", "m"]
+
+
+@pytest.mark.parametrize(
+    ("given_pod", "added", "why"),
+    [
+        (pod("metrics", command=SERVE), "metrics", ""),
+        (pod("spans", command=SERVE), "metrics,spans", ""),
+        (pod("yes", command=SERVE), "none", "must be metrics, spans or live"),
+        (pod(command=[*SERVE, "--scheduler_cls", "mine.S"]), "metrics,spans", "own scheduler class"),
+        (pod(command=[*SERVE, "--otlp-traces-endpoint=grpc://c:4317"]), "metrics,live", "own tracing endpoint"),
+        (pod(command=[*SERVE, "--config", "/c.yaml"]), "metrics", "--config"),
+        (pod(command=["/start.sh"]), "metrics", "does not show"),
+        (
+            pod(command=["sh", "-c", "vllm serve m $MORE"], envFrom=[{"configMapRef": {"name": "c"}}]),
+            "metrics",
+            "variable",
+        ),
+        (pod(command=["sh", "-c", 'C="vllm serve m"; $C']), "metrics", "in a variable"),
+        (
+            pod(command=["sh", "-c", "if true; then vllm serve a; else vllm serve b; fi"]),
+            "metrics",
+            "more than one place",
+        ),
+        (pod(command=["sh", "-c", "export PYTHONPATH=/x; vllm serve m"]), "metrics,spans", "replaces PYTHONPATH"),
+        (pod(command=SERVE, spec={"hostNetwork": True}), "none", "node's network"),
+        (pod(command=[*SERVE, "--port=9470"]), "none", "already uses port"),
+        (
+            pod(spec={"containers": [{"name": "a", "image": "x"}, {"name": "b", "image": "y"}]}),
+            "none",
+            "which container",
+        ),
+    ],
+)
+def test_where_it_cannot_be_sure_it_adds_less_and_says_why(given_pod, added, why):
+    annotations = patched(given_pod)["metadata"]["annotations"]
+    assert annotations[names.INJECTED] == added
+    assert why in annotations[names.NOTE] if why else names.NOTE not in annotations
+
+
+def test_workers_are_skipped_and_a_proxy_is_not_taken_for_the_engine():
+    assert not inject(pod(command=[*SERVE, "--headless"]), SIDECAR).patch
+    assert not inject(pod(labels={"leaderworkerset.sigs.k8s.io/worker-index": "1"}, command=SERVE), SIDECAR).patch
+    proxy = {"name": "proxy", "image": "llm-d-routing-sidecar", "args": ["--port=8000"]}
+    pair = pod(spec={"containers": [proxy, {"name": "e", "image": "x", "command": [*SERVE, "--port=8200"]}]})
+    assert (patched(pair)["spec"]["containers"][0], find_launch(pair).port) == (proxy, 8200)
+
+
+def test_the_users_pythonpath_is_kept():
+    env = patched(pod(command=SERVE, env=variables(PYTHONPATH="/mine")))["spec"]["containers"][0]["env"]
+    assert [each["value"] for each in env if each["name"] == "PYTHONPATH"] == ["/mine:/phasetune/lib"]
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        pod(command=SERVE, image="vllm:2"),
+        pod(command=["vllm", "serve", "n"]),
+        pod(command=SERVE, spec={"nodeSelector": {"gpu": "a100"}}),
+        pod(command=SERVE, env=variables(VLLM_ATTENTION_BACKEND="x")),
+    ],
+)
+def test_image_model_arguments_and_gpu_make_the_identity(other):
+    same, base = pod("spans", command=SERVE, env=variables(LOG="1")), pod(command=SERVE)
+    assert identity(same, find_launch(same)) == identity(base, find_launch(base)) != identity(other, find_launch(other))
+
+
+@given(
+    st.lists(
+        st.sampled_from(["vllm serve ", "m", " ", "'", '"', "\\", "\n", "$(", ")", "${X}", ";", "#", "<<E", "eval "])
+    )
+)
+def test_no_script_makes_it_fail_or_lose_text(pieces):
+    script = "".join(pieces)
+    after = patched(pod(command=["sh", "-c", script]))["spec"]["containers"][0]["command"][2]
+    assert after.replace(" " + " ".join(ADDED), "") == script
+
+
+def test_a_pod_is_allowed_whatever_it_looks_like():
+    assert review({"uid": "u", "namespace": "n", "object": {"spec": 7}}, SIDECAR, [], {})["allowed"]
+    answer = review({"uid": "u", "namespace": "n", "object": pod(command=SERVE)}, SIDECAR, [], {})
+    assert len(json.loads(base64.b64decode(answer["patch"]))) == 5
+
+
+def test_a_crashing_engine_steps_down_unless_the_same_additions_work_elsewhere():
+    def running(ready, **options):
+        made = patched(pod(command=SERVE), **options)
+        made["metadata"]["namespace"] = "n"
+        conditions = [{"type": "Ready", "status": str(ready)}]
+        return made | {"status": {"podIP": "x", "conditions": conditions, "containerStatuses": [{"restartCount": 2}]}}
+
+    levels = [failure(running(False, limit=(level, "")), []) for level in ("live", "spans", "metrics")]
+    assert [each and each[0] for each in levels] == ["spans", "metrics", None]
+    assert failure(running(False), [running(True)]) is None
+    served = running(False)
+    served["status"]["startTime"] = "2026-01-01T00:00:00Z"
+    served["status"]["conditions"][0]["lastTransitionTime"] = "2026-01-01T05:00:00Z"
+    assert failure(served, []) is None
+
+
+def test_the_certificate_is_renewed_in_time_and_the_old_one_stays_trusted():
+    now = datetime(2026, 1, 1, tzinfo=UTC)
+    first = certificates.renewed({"tls.crt": b"garbage"}, "p.ns.svc", now)
+    assert certificates.renewed(first, "p.ns.svc", now + timedelta(days=200)) == first
+    second = certificates.renewed(first, "p.ns.svc", now + timedelta(days=300))
+    assert second["ca.crt"] == second["tls.crt"] + first["tls.crt"]
+
+
+@pytest.mark.parametrize(
+    ("selector", "selected"),
+    [
+        ("app=a", True),
+        ("app=a,tier!=x", False),
+        ("app in (b, a),!gone,tier", True),
+        ("app notin (a)", False),
+        ("", False),
+    ],
+)
+def test_selectors(selector, selected):
+    assert pods.selects(selector, {"app": "a", "tier": "x"}) == selected

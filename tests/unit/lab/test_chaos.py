@@ -1,0 +1,24 @@
+"""Random faults and SLO edits, thrown at the real loop. `make chaos` runs a thousand hours and breaks every guard."""
+
+import pytest
+
+from phasetune.lab.chaos.guards import GUARDS, breaking, first_catch
+from phasetune.lab.chaos.simulation import weather
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_limits_hold_throughout_and_the_slo_comes_back(seed):
+    assert weather(seed).decisions["scale"]
+
+
+@pytest.mark.parametrize("name", ["replicas.max", "gpus.max", "one trial", "pause"])
+def test_a_broken_guard_is_caught(name):
+    assert first_catch(GUARDS[name], range(20)) is not None
+
+
+def test_every_guard_is_still_where_its_edit_expects_it():
+    for guard in GUARDS.values():
+        whole = guard.function.__code__
+        with breaking(guard):
+            assert guard.function.__code__ is not whole
+        assert guard.function.__code__ is whole

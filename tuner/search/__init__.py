@@ -1,0 +1,1 @@
+"""The best setting on the twin, and plans made of it."""

@@ -1,0 +1,143 @@
+"""A prediction with its uncertainty, and with what lies outside the profile's evidence."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from phasetune.analysis.verdict import Verdict, verdict_of
+from phasetune.distributions import Distribution, Estimate
+from phasetune.errors import InputError
+from phasetune.requests import PHASES
+from phasetune.slo import Objective
+from phasetune.tuner.cost.step import StepCost
+from phasetune.tuner.profile import Profile
+from phasetune.tuner.twin.capacity import STABLE_QUEUE, ratios
+from phasetune.tuner.twin.simulate import Layout, Outcome, Router, simulate
+from phasetune.tuner.twin.workload import Workload
+from phasetune.units import format_duration
+
+REACH_FACTOR = 2
+# Even a good fit is this far off at settings that it has not seen.
+MODEL_ERROR = 0.05
+# Near saturation, queues magnify a small error in the cost.
+SPEED_ERROR = 0.02
+
+
+@dataclass(frozen=True)
+class WhatIf:
+    load: float = 1.0
+    kv_tokens: int | None = None
+    fp8_kv: bool = False
+    prefix_hit_rate: float | None = None
+    attention_speedup: float = 1.0
+    chunking_off: bool = False
+    draft_tokens: int | None = None
+    accepted_tokens: float | None = None
+    kv_transfer_seconds_per_token: float | None = None
+
+    def applied(self, profile: Profile, workload: Workload) -> tuple[Profile, Workload]:
+        names = ("draft_tokens", "accepted_tokens", "kv_transfer_seconds_per_token")
+        traits = profile.engine.but(**{name: value for name in names if (value := getattr(self, name)) is not None})
+        if self.chunking_off:
+            traits = traits.but(chunked_prefill=False)
+        if traits.accepted_tokens > traits.draft_tokens:
+            raise InputError("more tokens cannot be accepted than are drafted; raise --draft-tokens")
+        # FP8 halves each cached token: twice as many fit, and reading one takes half as long.
+        width = 2 if self.fp8_kv else 1
+        traits = traits.but(kv_tokens=(self.kv_tokens or traits.kv_tokens) * width)
+
+        def changed(cost: StepCost) -> StepCost:
+            return cost.but(per_cached_token=cost.per_cached_token / width / self.attention_speedup)
+
+        if self.prefix_hit_rate is not None:
+            workload = workload.with_hit_rate(self.prefix_hit_rate)
+        alternatives = tuple(map(changed, profile.alternatives))
+        return profile.but(engine=traits, cost=changed(profile.cost), alternatives=alternatives), workload.faster(
+            self.load
+        )
+
+
+@dataclass(frozen=True)
+class Predicted:
+    """One phase: the best fit's figure, within the range that the other good fits give."""
+
+    phase: str
+    outcomes: Sequence[Outcome]
+    error: float
+
+    @property
+    def count(self) -> float:
+        return self.outcomes[0].count(self.phase)
+
+    @property
+    def mean(self) -> float:
+        return self.outcomes[0].mean(self.phase)
+
+    def quantile(self, q: float) -> Estimate:
+        values = [outcome.quantile(self.phase, q) for outcome in self.outcomes]
+        return Estimate(values[0], min(values) / (1 + self.error), max(values) * (1 + self.error))
+
+
+@dataclass(frozen=True)
+class Prediction:
+    outcome: Outcome
+    phases: dict[str, Distribution]
+    outside: list[str]
+    """Ways in which the run goes beyond the evidence."""
+    bound_by: dict[str, str]
+
+    def verdict(self, objectives: Sequence[Objective]) -> Verdict:
+        unstable = ratios(self.outcome, objectives)[STABLE_QUEUE] > 1
+        faults = [f"the queue is not stable: requests wait {format_duration(self.outcome.mean_wait)} on average"]
+        verdict = verdict_of(objectives, self.phases, faults=faults if unstable else [])
+        note = "the target lies within the twin's uncertainty"
+        checks = tuple(replace(c, note=note) if "bucket" in c.note else c for c in verdict.checks)
+        return replace(verdict, checks=checks)
+
+
+def predict(profile: Profile, workload: Workload, layout: Layout, router: Router = "round-robin") -> Prediction:
+    scaled = [StepCost.of([term * (1 + sign * SPEED_ERROR) for term in profile.cost.terms()]) for sign in (-1, 1)]
+    costs = (profile.cost, *profile.alternatives, *scaled)
+    outcomes = [simulate(profile.but(cost=cost), workload, layout, router) for cost in costs]
+    outcome = outcomes[0]
+    outside = _outside(profile, outcome)
+    phases: dict[str, Distribution] = {}
+    for phase in PHASES:
+        if outcome.count(phase):
+            like = "tpot" if phase in ("decode", "itl") else "ttft"
+            error = MODEL_ERROR + profile.fit_error.get(phase, profile.fit_error.get(like, 0.0))
+            phases[phase] = Predicted(phase, outcomes, error + 0.25 * bool(outside))
+    return Prediction(outcome, phases, outside, _bound_by(profile.cost, outcome, layout))
+
+
+def _outside(profile: Profile, outcome: Outcome) -> list[str]:
+    if profile.reach is None:
+        return []
+    extents = [
+        ("steps of {:,} tokens", outcome.peak("tokens"), profile.reach.step_tokens, REACH_FACTOR),
+        ("prompts of {:,} tokens", int(outcome.workload.prompt.max()), profile.reach.prompt_tokens, REACH_FACTOR),
+        (
+            "batches that read {:,} cached tokens",
+            outcome.peak("context"),
+            profile.reach.context_tokens,
+            2 * REACH_FACTOR,
+        ),
+    ]
+    return [
+        f"outside what the profile knows: {what.format(needed)}, where its evidence goes up to {known:,}"
+        for what, needed, known, factor in extents
+        if needed > factor * known
+    ]
+
+
+def _bound_by(cost: StepCost, outcome: Outcome, layout: Layout) -> dict[str, str]:
+    """Whether a typical step of each phase spends longer computing or reading memory."""
+    load = outcome.workload
+    fresh = float((load.prompt - load.cached).mean()) - load.shared_prefix
+    chunk = min(layout[0].knobs.token_budget, max(1.0, fresh))
+    computing = cost.per_token * chunk + cost.per_attention_pair * chunk * float(load.prompt.mean()) / 2
+    found = {"prefill": "compute" if computing > cost.weights else "memory"}
+    if outcome.count("itl"):
+        batch = outcome.count("itl") / int(outcome.pools[-1].engines["steps"].sum())
+        reading = cost.weights + cost.per_cached_token * batch * float((load.prompt + load.output / 2).mean())
+        found["decode"] = "compute" if cost.per_token * batch > reading else "memory"
+    return found
