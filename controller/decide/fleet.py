@@ -56,6 +56,8 @@ class PoolView:
     """Replicas that wait for a GPU which the cluster does not have."""
     stuck: int = 0
     """Replicas that should have been ready long ago."""
+    blocked: Trouble | None = None
+    """Why pods that were asked for are not even created, as under a quota."""
     drain: Drain | None = None
     rolling: bool = False
     router_waiting: float = 0.0
