@@ -5,10 +5,14 @@ import json
 import os
 import subprocess
 import uuid
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
 
 import yaml
 
-from phasetune.lab.rig.processes import PHASETUNE, ROOT, free_port, running, wait_for
+from phasetune.controller.kube.api import Object
+from phasetune.lab.rig.processes import PHASETUNE, ROOT, Process, free_port, running, wait_for
 
 RIG, TOOLS = ROOT / "tests/cluster/rig", ROOT / ".tools/kube"
 
@@ -16,10 +20,11 @@ RIG, TOOLS = ROOT / "tests/cluster/rig", ROOT / ".tools/kube"
 class Cluster:
     chart = ROOT / "helm"
 
-    def __init__(self, kubeconfig, folder):
+    def __init__(self, kubeconfig: Path, folder: Path) -> None:
         self.kubeconfig, self.folder = kubeconfig, folder
 
-    def _run(self, tool, arguments, given=None, check=True):
+    def _run(self, tool: str, arguments: Sequence[object], given: str | None = None, check: bool = True) -> Any:
+        """Its output or, without `check`, the finished process."""
         env = os.environ | {"KUBECONFIG": str(self.kubeconfig), "KUBECACHEDIR": str(self.folder / "cache")}
         command = [TOOLS / "bin" / tool, "--kubeconfig", self.kubeconfig, *arguments]
         done = subprocess.run(
@@ -28,32 +33,32 @@ class Cluster:
         assert not check or done.returncode == 0, done.stderr
         return done.stdout if check else done
 
-    def kubectl(self, *arguments, given=None, check=True):
+    def kubectl(self, *arguments: object, given: str | None = None, check: bool = True) -> Any:
         return self._run("kubectl", arguments, given, check)
 
-    def helm(self, *arguments, check=True):
+    def helm(self, *arguments: object, check: bool = True) -> Any:
         return self._run("helm", arguments, check=check)
 
-    def apply(self, namespace, *documents, check=True):
+    def apply(self, namespace: str, *documents: Object, check: bool = True) -> Any:
         return self.kubectl(
             "apply", "-n", namespace, "-f", "-", given="\n---\n".join(map(json.dumps, documents)), check=check
         )
 
-    def get(self, namespace, *what):
+    def get(self, namespace: str, *what: str) -> Any:
         return json.loads(self.kubectl("get", "-n", namespace, *what, "-o", "json"))
 
-    def status(self, namespace, name="chat"):
+    def status(self, namespace: str, name: str = "chat") -> Any:
         return self.get(namespace, f"inferenceslo/{name}").get("status", {})
 
-    def reasons(self, namespace):
+    def reasons(self, namespace: str) -> dict[str, str]:
         """Of the SLO's conditions and Events."""
         events = self.get(namespace, "events", "--field-selector=involvedObject.kind=InferenceSLO")["items"]
         return {each["reason"]: each["message"] for each in (*events, *self.status(namespace).get("conditions", ()))}
 
-    def token(self, namespace, account):
-        return self.kubectl("create", "token", account, "-n", namespace).strip()
+    def token(self, namespace: str, account: str) -> str:
+        return str(self.kubectl("create", "token", account, "-n", namespace)).strip()
 
-    def kubeconfig_of(self, namespace="system", account="phasetune"):
+    def kubeconfig_of(self, namespace: str = "system", account: str = "phasetune") -> Path:
         config = yaml.safe_load(self.kubeconfig.read_text())
         config["users"][0]["user"] = {"token": self.token(namespace, account)}
         path = self.folder / f"kubeconfig-{uuid.uuid4().hex}"
@@ -61,7 +66,7 @@ class Cluster:
         return path
 
     @contextlib.contextmanager
-    def operator(self, webhook=True):
+    def operator(self, webhook: bool = True) -> Iterator[Process]:
         """With the arguments and the service account that the chart gives it. Service IPs are on loopback here."""
         arguments = self.get("system", "deployment/phasetune")["spec"]["template"]["spec"]["containers"][0]["args"]
         tls = (
@@ -82,16 +87,16 @@ class Cluster:
             self.kubeconfig_of(),
         ]
         with running(command, log, f"{url}/healthz") as process:
-            process.url, process.tls, process.log = url, f"https://{tls}", log
+            process.url, process.tls = url, f"https://{tls}"
             yield process
         assert "forbidden" not in log.read_text()
         assert "Traceback" not in log.read_text(), log.read_text()
 
-    def wait_for_reason(self, namespace, reason, seconds=90):
+    def wait_for_reason(self, namespace: str, reason: str, seconds: float = 90) -> str:
         return wait_for(lambda: self.reasons(namespace).get(reason), reason, seconds)
 
 
-def vllm_pod(level="live", **container):
+def vllm_pod(level: str | None = "live", **container: Any) -> Object:
     labels = {"app": "vllm"} | ({"phasetune.io/level": level} if level else {})
     engine = {
         "name": "vllm",
@@ -105,7 +110,7 @@ def vllm_pod(level="live", **container):
     }
 
 
-def deployment(template, name="vllm", **spec):
+def deployment(template: Object, name: str = "vllm", **spec: Any) -> Object:
     selector = {"matchLabels": {"app": template["metadata"]["labels"]["app"]}}
     spec = {"selector": selector, "template": template, **spec}
     return {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": name}, "spec": spec}

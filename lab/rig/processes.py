@@ -7,21 +7,30 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import httpx
 
 ROOT = Path(__file__).resolve().parents[2]
 DATA = ROOT.parent / "shared" / "data"
 PHASETUNE = str(Path(sys.executable).with_name("phasetune"))
+T = TypeVar("T")
 
 
-def free_port():
+class Process(subprocess.Popen[bytes]):
+    log: Path
+    url: str
+    tls: str
+
+
+def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as held:
-        return held.getsockname()[1]
+        return int(held.getsockname()[1])
 
 
-def wait_for(condition, what, seconds=60):
+def wait_for(condition: Callable[[], T | None], what: str, seconds: float = 60) -> T:
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
@@ -29,7 +38,7 @@ def wait_for(condition, what, seconds=60):
     return result
 
 
-def answers(url):
+def answers(url: str) -> bool:
     try:
         return httpx.get(url, timeout=2, trust_env=False).is_success
     except httpx.HTTPError:
@@ -37,13 +46,20 @@ def answers(url):
 
 
 @contextlib.contextmanager
-def running(command, log, ready_url=None, env=None):
+def running(
+    command: Sequence[object], log: Path | str, ready_url: str = "", env: Mapping[str, str] | None = None
+) -> Iterator[Process]:
     with Path(log).open("a") as output:
-        process = subprocess.Popen(
-            list(map(str, command)), stdout=output, stderr=output, env=os.environ | (env or {}), start_new_session=True
+        process = Process(
+            list(map(str, command)),
+            stdout=output,
+            stderr=output,
+            env={**os.environ, **(env or {})},
+            start_new_session=True,
         )
+    process.log = Path(log)
 
-    def ready():
+    def ready() -> bool:
         assert process.poll() is None, f"{command[0]} exited:\n{Path(log).read_text()[-4000:]}"
         return answers(ready_url)
 
@@ -61,7 +77,7 @@ def running(command, log, ready_url=None, env=None):
 
 
 @contextlib.contextmanager
-def sidecar(engine_url, folder, *flags, port=None):
+def sidecar(engine_url: str, folder: Path | str, *flags: object, port: int | None = None) -> Iterator[Process]:
     address = f"127.0.0.1:{port or free_port()}"
     command = [PHASETUNE, "exporter", "--engine", engine_url, "--listen", address, *flags]
     with running(command, Path(folder) / "sidecar.log", f"http://{address}/healthz") as process:

@@ -3,10 +3,12 @@
 import contextlib
 import json
 import shutil
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from phasetune.lab.rig.processes import ROOT, free_port, running
+from phasetune.lab.rig.processes import ROOT, Process, free_port, running
 
 VENV = ROOT / ".venv-vllm"
 DEFAULT_COST = "0.003,0.011,6e-5,8e-8,2e-9"
@@ -27,23 +29,30 @@ ENVIRONMENT = {
 class Engine:
     url: str
     live_dir: Path
-    process: object
+    process: Process
 
-    def status(self):
+    def status(self) -> Any:
         return json.loads((self.live_dir / "status-0.json").read_text())
 
-    def in_force(self):
+    def in_force(self) -> tuple[int, int]:
         knobs = self.status()["inForce"]
         return knobs["tokenBudget"], knobs["batchCap"]
 
 
 @contextlib.contextmanager
-def vllm(folder, *flags, **env):
+def vllm(folder: Path, *flags: object, **env: str) -> Iterator[Engine]:
     """The scheduler is loaded as it is in a stock image: one copied file on PYTHONPATH."""
     folder.mkdir(parents=True, exist_ok=True)
     shutil.copy(ROOT / "engine" / "scheduler.py", folder / "phasetune_scheduler.py")
     port, live_dir = free_port(), folder / "live"
-    command = [VENV / "bin" / "vllm", "serve", VENV / "model", "--served-model-name", "m", "--enforce-eager"]
+    command: list[object] = [
+        VENV / "bin" / "vllm",
+        "serve",
+        VENV / "model",
+        "--served-model-name",
+        "m",
+        "--enforce-eager",
+    ]
     command += ["--host", "127.0.0.1", "--port", port, "--scheduler-cls", "phasetune_scheduler.LiveScheduler", *flags]
     env = ENVIRONMENT | {"PYTHONPATH": str(folder), "PHASETUNE_LIVE_DIR": str(live_dir)} | env
     with running(command, folder / "vllm.log", f"http://127.0.0.1:{port}/health", env) as process:
