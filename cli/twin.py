@@ -77,8 +77,8 @@ def caveats(profile: Profile) -> list[str]:
 def describe(profile: Profile) -> str:
     cost = profile.cost
     lines = [
-        f"From {' and '.join(profile.evidence)}: a step takes {format_duration(cost.fixed + cost.weights)} up to "
-        f"{cost.weights / cost.per_token:.0f} tokens, then {cost.per_token * 1e6:.3g} us a token. "
+        f"From {' and '.join(profile.evidence)}: a step takes {format_duration(cost.shortest_step)} up to "
+        f"{cost.knee:.0f} tokens, then {cost.per_token * 1e6:.3g} us a token. "
         f"The KV cache holds {profile.engine.kv_tokens:,} tokens."
     ]
     if profile.fit_error:

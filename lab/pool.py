@@ -10,6 +10,7 @@ from phasetune.knobs import Knobs
 from phasetune.lab.gpus import EmulatedGpu
 from phasetune.lab.router import route_and_run
 from phasetune.slo import Role
+from phasetune.tuner.cost.step import NO_TERMS
 from phasetune.tuner.twin import kernel
 from phasetune.tuner.twin.workload import Floats, Ints, Workload
 
@@ -70,7 +71,7 @@ class EmulatedPool:
         self._gaps = np.zeros((SLOTS, kernel.GAP_BINS))
         self._logs = np.zeros((SLOTS, LOGGED_STEPS * detailed, 4))
         self._config = kernel.Config(
-            *(0.0, 0.0, 0.0, 0.0, 0.0, 0, 0, gpu.kv_tokens // BLOCK_SIZE, BLOCK_SIZE, True, True, True, True, 0, 0.0),
+            *(NO_TERMS, 0, 0, gpu.kv_tokens // BLOCK_SIZE, BLOCK_SIZE, True, True, True, True, 0, 0.0),
             curves=gpu.curves,
             noise=gpu.noise,
         )

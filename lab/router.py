@@ -14,27 +14,8 @@ from phasetune.tuner.twin.kernel import Config, advance, enqueue
 def _own(shared: Config, budget: int, cap: int, curves: Any) -> Config:
     s = shared
     return Config(
-        *(
-            s.fixed,
-            s.weights,
-            s.per_token,
-            s.per_cached_token,
-            s.per_attention_pair,
-            budget,
-            cap,
-            s.blocks,
-            s.block_size,
-        ),
-        *(
-            s.chunked,
-            s.asynchronous,
-            s.reserve_prompt,
-            s.prefix_caching,
-            s.draft_tokens,
-            s.accepted_tokens,
-            curves,
-            s.noise,
-        ),
+        *(s.cost, budget, cap, s.blocks, s.block_size, s.chunked, s.asynchronous, s.reserve_prompt, s.prefix_caching),
+        *(s.draft_tokens, s.accepted_tokens, curves, s.noise),
     )
 
 

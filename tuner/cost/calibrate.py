@@ -9,12 +9,12 @@ from scipy.optimize import least_squares
 from phasetune.distributions import Distribution
 from phasetune.observation import Observation, observe_requests
 from phasetune.tuner.cost.evidence import WAIT_NOISE_SECONDS, Evidence, Run, trusted, weigh
-from phasetune.tuner.cost.step import StepCost
+from phasetune.tuner.cost.step import FITTED, StepCost
 from phasetune.tuner.profile import EngineTraits, Profile, Reach
 from phasetune.tuner.twin.simulate import Outcome
 from phasetune.tuner.twin.workload import Floats
 
-TERMS = 5
+TERMS = len(FITTED)
 TAIL_REQUESTS = 150
 # Residuals beyond this count linearly, so a stall or a stray request cannot pull the fit.
 OUTLIER = 0.05

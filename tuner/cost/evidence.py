@@ -10,6 +10,7 @@ from phasetune.errors import InputError
 from phasetune.knobs import Knobs
 from phasetune.observation import FULL_COVERAGE, Observation
 from phasetune.requests import Request
+from phasetune.tuner.cost.step import step_seconds
 from phasetune.tuner.profile import Profile
 from phasetune.tuner.twin.simulate import Outcome, one_pool, simulate
 from phasetune.tuner.twin.workload import Floats, Workload, hit_rate, workload_from_scrapes
@@ -138,10 +139,8 @@ def _steps(observation: Observation) -> Floats:
 
 def _step_residuals(profile: Profile, steps: Floats) -> Floats:
     seconds, tokens, context, pairs = steps.T
-    fixed, weights, per_token, per_cached, per_pair = profile.cost.terms()
-    return np.asarray(
-        np.log((fixed + np.maximum(weights, per_token * tokens) + per_cached * context + per_pair * pairs) / seconds)
-    )
+    # The scheduler does not count a step's decodes, which no fitted term depends on.
+    return np.asarray(np.log(step_seconds(profile.cost, tokens, context, pairs, 0) / seconds))
 
 
 def _request_residuals(run: Run, workload: Workload, requests: list[Request]) -> Callable[[Profile], Floats]:

@@ -1,12 +1,35 @@
-"""The time of one forward pass."""
+"""The time of one forward pass. Its terms are spelt out here and nowhere else.
 
-from typing import Annotated, Any, Self
+The twin's kernel compiles `step_seconds`. Numba's cache notices a new term, but not a changed formula: after such
+a change, touch twin/kernel.py and lab/router.py.
+"""
 
-from pydantic import Field
+from collections import namedtuple
+from typing import Annotated, Any, Self, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, model_serializer
 
 from phasetune.stored import Stored
 
 Seconds = Annotated[float, Field(ge=0, le=1e3)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Amount = TypeVar("Amount", float, NDArray[Any])
+FITTED = ("fixed", "weights", "per_token", "per_cached_token", "per_attention_pair")
+"""What telemetry can tell. The other terms come from a model's config, and do nothing at zero."""
+
+
+def step_seconds(cost: Any, tokens: Any, context: Any, pairs: Any, decodes: Any) -> Any:
+    """For one step or arrays of steps. `cost` is a StepCost or its Terms."""
+    weights, read, attended = cost.weights, 1.0 * context, pairs
+    if cost.expert_share:
+        weights = weights * (1 - cost.expert_share * (1 - cost.expert_chance) ** (1.0 * tokens))
+    if cost.window_share:
+        read = read - cost.window_share * np.maximum(0.0, context - decodes * cost.window)
+        attended = pairs - cost.window_share * np.maximum(0.0, pairs - tokens * cost.window)
+    seconds = cost.fixed + np.maximum(weights, cost.per_token * tokens)
+    return seconds + (cost.per_cached_token * read + cost.per_attention_pair * attended) + cost.per_decode * decodes
 
 
 class StepCost(Stored):
@@ -17,10 +40,73 @@ class StepCost(Stored):
     per_token: Annotated[float, Field(gt=0, le=1e3)]
     per_cached_token: Seconds
     per_attention_pair: Seconds
+    per_decode: Seconds = 0.0
+    """For each request that gets a token: sampling, and the state of linear layers."""
+    expert_share: Share = 0.0
+    """The part of `weights` that is read only if a token is routed to it."""
+    expert_chance: Share = 0.0
+    """That one token is routed to a given expert."""
+    window_share: Share = 0.0
+    """The part of attention that looks back `window` tokens at most."""
+    window: Annotated[float, Field(ge=0)] = 0.0
 
-    def terms(self) -> tuple[float, float, float, float, float]:
-        return self.fixed, self.weights, self.per_token, self.per_cached_token, self.per_attention_pair
+    @model_serializer(mode="wrap")
+    def _without_idle_terms(self, write: Any) -> dict[str, float]:
+        return {name: term for place, (name, term) in enumerate(write(self).items()) if place < len(FITTED) or term}
+
+    def terms(self) -> tuple[float, ...]:
+        return tuple(getattr(self, name) for name in FITTED)
 
     @classmethod
     def of(cls, terms: Any) -> Self:
-        return cls(**{name: float(term) for name, term in zip(cls.model_fields, terms, strict=True)})
+        return cls(**{name: float(term) for name, term in zip(FITTED, terms, strict=True)})
+
+    def for_kernel(self) -> Any:
+        return Terms(**self.__dict__)
+
+    def scaled(self, factor: float) -> Self:
+        """Every step takes `factor` times as long."""
+        return self.but(**{name: getattr(self, name) * factor for name in (*FITTED, "per_decode")})
+
+    def with_faster_reads(self, speedup: float) -> Self:
+        return self.but(per_cached_token=self.per_cached_token / speedup)
+
+    def request_seconds(
+        self, prompt: Amount, cached: Amount, output: Amount, context: Amount, drafts: int = 0, accepted: float = 0.0
+    ) -> Amount:
+        """The GPU time that one request adds to its steps. Each of its decodes reads `context` tokens on average."""
+        fresh, steps = np.maximum(1, prompt - cached), (output - 1) / (1 + accepted)
+        seconds: Any = (
+            self.per_token * (fresh + steps * (1 + drafts))
+            + self.per_attention_pair * fresh * self._seen(prompt - fresh / 2)
+            + self.per_cached_token * steps * self._seen(context)
+            + self.per_decode * steps
+        )
+        return seconds if seconds.ndim else seconds.item()  # type: ignore[no-any-return]
+
+    def _seen(self, tokens: Any) -> Any:
+        return tokens - self.window_share * np.maximum(0, tokens - self.window) if self.window_share else tokens
+
+    def _reading(self, tokens: float) -> float:
+        return float(self.weights * (1 - self.expert_share * (1 - self.expert_chance) ** tokens))
+
+    def prefill_computes(self, chunk: float, prompt: float) -> bool:
+        """Whether a chunk of a prompt spends longer computing than reading memory."""
+        return bool(chunk * (self.per_token + self.per_attention_pair * self._seen(prompt / 2)) > self._reading(chunk))
+
+    def decode_computes(self, batch: float, context: float) -> bool:
+        return bool(self.per_token * batch > self._reading(batch) + self.per_cached_token * batch * self._seen(context))
+
+    @property
+    def shortest_step(self) -> float:
+        return float(step_seconds(self, 1, 0, 0.0, 0))
+
+    @property
+    def knee(self) -> float:
+        """The tokens from which a step is bound by compute."""
+        return self.weights / self.per_token
+
+
+Terms = namedtuple("Terms", StepCost.model_fields)  # type: ignore[misc]
+"""A StepCost as Numba takes it."""
+NO_TERMS = Terms._make(0.0 for _ in Terms._fields)

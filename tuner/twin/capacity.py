@@ -38,13 +38,10 @@ def tightened(objectives: Sequence[Objective], share: float) -> list[Objective]:
 
 def gpu_seconds(profile: Profile, workload: Workload) -> Floats:
     """What each request adds to the steps that it is in."""
-    cost, traits = profile.cost, profile.engine
-    fresh = np.maximum(1, workload.prompt - np.maximum(workload.cached, workload.shared_prefix))
-    steps = (workload.output - 1) / (1 + traits.accepted_tokens)
-    return np.asarray(
-        cost.per_token * (fresh + steps * (1 + traits.draft_tokens))
-        + cost.per_attention_pair * fresh * (workload.prompt - fresh / 2)
-        + cost.per_cached_token * steps * (workload.prompt + workload.output / 2)
+    traits, cached = profile.engine, np.maximum(workload.cached, workload.shared_prefix)
+    context = workload.prompt + workload.output / 2
+    return profile.cost.request_seconds(
+        workload.prompt, cached, workload.output, context, traits.draft_tokens, traits.accepted_tokens
     )
 
 

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import njit
 
+from phasetune.tuner.cost.step import step_seconds
+
 NONE = -1
 MANY = 1 << 30
 LATEST = -1.0
@@ -38,11 +40,8 @@ ENGINE = np.dtype(
 
 
 class Config(NamedTuple):
-    fixed: float
-    weights: float
-    per_token: float
-    per_cached_token: float
-    per_attention_pair: float
+    cost: Any
+    """The Terms of a StepCost."""
     budget: int
     cap: int
     blocks: int
@@ -56,6 +55,9 @@ class Config(NamedTuple):
     curves: Any = FORMULA
     """Emulated GPUs put measured curves in the formula's place: seconds by tokens, cached tokens and pairs."""
     noise: float = 0.0
+
+
+_step_seconds = njit(inline="always")(step_seconds)
 
 
 @njit(inline="always")
@@ -90,7 +92,7 @@ def _on_curve(curve: Any, amount: float) -> float:
 
 
 @njit(inline="always")
-def _run_step(engine: Any, config: Config, tokens: int, context: int, pairs: float, log: Any) -> None:
+def _run_step(engine: Any, config: Config, tokens: int, context: int, pairs: float, decodes: int, log: Any) -> None:
     start = max(engine.decide_at, engine.busy_until)
     if len(config.curves):
         seconds = _on_curve(config.curves[0], tokens) + _on_curve(config.curves[1], context)
@@ -98,8 +100,7 @@ def _run_step(engine: Any, config: Config, tokens: int, context: int, pairs: flo
         engine.random = (engine.random * 1103515245 + 12345) % 2**31
         seconds *= 1 + config.noise * (engine.random / 2**30 - 1)
     else:
-        seconds = config.fixed + max(config.weights, config.per_token * tokens)
-        seconds += config.per_cached_token * context + config.per_attention_pair * pairs
+        seconds = _step_seconds(config.cost, tokens, context, pairs, decodes)
     engine.busy_until = start + seconds
     engine.decide_at = start if config.asynchronous else engine.busy_until
     if len(log):
@@ -194,7 +195,7 @@ def _coast(
         context += requests[running[slot]].computed
     while done < steps and engine.decide_at < until:
         before = engine.busy_until
-        _run_step(engine, config, count, context, 0.0, log)
+        _run_step(engine, config, count, context, 0.0, count, log)
         _record_gap(engine, gaps, engine.busy_until - before, count)
         context += count
         done += 1
@@ -295,7 +296,7 @@ def advance(
             engine.decide_at = max(engine.decide_at, engine.busy_until)
             continue
         previous = engine.busy_until
-        _run_step(engine, config, config.budget - budget, context, pairs, log)
+        _run_step(engine, config, config.budget - budget, context, pairs, steady + answers, log)
         engine.peak_tokens = max(engine.peak_tokens, config.budget - budget)
         engine.peak_running = max(engine.peak_running, engine.running)
         engine.peak_context = max(engine.peak_context, context)

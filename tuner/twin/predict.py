@@ -46,7 +46,7 @@ class WhatIf:
         traits = traits.but(kv_tokens=(self.kv_tokens or traits.kv_tokens) * width)
 
         def changed(cost: StepCost) -> StepCost:
-            return cost.but(per_cached_token=cost.per_cached_token / width / self.attention_speedup)
+            return cost.with_faster_reads(width * self.attention_speedup)
 
         if self.prefix_hit_rate is not None:
             workload = workload.with_hit_rate(self.prefix_hit_rate)
@@ -95,7 +95,7 @@ class Prediction:
 
 
 def predict(profile: Profile, workload: Workload, layout: Layout, router: Router = "round-robin") -> Prediction:
-    scaled = [StepCost.of([term * (1 + sign * SPEED_ERROR) for term in profile.cost.terms()]) for sign in (-1, 1)]
+    scaled = [profile.cost.scaled(1 + sign * SPEED_ERROR) for sign in (-1, 1)]
     costs = (profile.cost, *profile.alternatives, *scaled)
     outcomes = [simulate(profile.but(cost=cost), workload, layout, router) for cost in costs]
     outcome = outcomes[0]
@@ -134,10 +134,8 @@ def _bound_by(cost: StepCost, outcome: Outcome, layout: Layout) -> dict[str, str
     load = outcome.workload
     fresh = float((load.prompt - load.cached).mean()) - load.shared_prefix
     chunk = min(layout[0].knobs.token_budget, max(1.0, fresh))
-    computing = cost.per_token * chunk + cost.per_attention_pair * chunk * float(load.prompt.mean()) / 2
-    found = {"prefill": "compute" if computing > cost.weights else "memory"}
+    computes = {"prefill": cost.prefill_computes(chunk, float(load.prompt.mean()))}
     if outcome.count("itl"):
         batch = outcome.count("itl") / int(outcome.pools[-1].engines["steps"].sum())
-        reading = cost.weights + cost.per_cached_token * batch * float((load.prompt + load.output / 2).mean())
-        found["decode"] = "compute" if cost.per_token * batch > reading else "memory"
-    return found
+        computes["decode"] = cost.decode_computes(batch, float((load.prompt + load.output / 2).mean()))
+    return {phase: "compute" if computing else "memory" for phase, computing in computes.items()}

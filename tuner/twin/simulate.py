@@ -11,7 +11,7 @@ from phasetune.errors import InputError
 from phasetune.knobs import Knobs
 from phasetune.requests import Request
 from phasetune.slo import Role
-from phasetune.tuner.cost.step import StepCost
+from phasetune.tuner.cost.step import FITTED, StepCost
 from phasetune.tuner.profile import EngineTraits, Profile
 from phasetune.tuner.twin import kernel
 from phasetune.tuner.twin.workload import PREFIX_BLOCK_TOKENS, Floats, Ints, Workload
@@ -141,7 +141,7 @@ def simulate(
 
 def compile_twin() -> None:
     """Numba compiles on first use, which takes some seconds unless its cache is warm."""
-    profile = Profile(evidence=(), cost=StepCost.of([1.0] * 5), engine=EngineTraits(kv_tokens=1024))
+    profile = Profile(evidence=(), cost=StepCost.of([1.0] * len(FITTED)), engine=EngineTraits(kv_tokens=1024))
     simulate(profile, Workload.of([Request(0.0, 1, 1)]), one_pool(Knobs(1, 1)))
 
 
@@ -178,7 +178,7 @@ def _serve(
     if not traits.chunked_prefill and longest_request(load) > pool.knobs.token_budget:
         raise InputError(f"without chunked prefill the budget must hold the longest request, {longest_request(load):,}")
     config = kernel.Config(
-        *profile.cost.terms(),
+        profile.cost.for_kernel(),
         budget=int(pool.knobs.token_budget),
         cap=int(pool.knobs.batch_cap),
         blocks=blocks,
