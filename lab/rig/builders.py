@@ -6,6 +6,9 @@ import itertools
 import json
 import math
 import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from email.message import Message
+from typing import Any
 
 import numpy as np
 import prometheus_client
@@ -25,37 +28,46 @@ PROFILE = Profile(
     evidence=("live",), cost=StepCost.of([0.003, 0.011, 6e-5, 8e-8, 2e-9]), engine=EngineTraits(kv_tokens=400_000)
 )
 _span_ids = itertools.count(1)
+Targets = Mapping[str, Mapping[str, str]]
+Answer = Callable[[str, str, Message, bytes], tuple[int, Any]]
 
 
-def spec(objectives=CHAT, **fields):
+def spec(objectives: Targets = CHAT, **fields: Any) -> Spec:
     return Spec.model_validate({"objectives": objectives, **fields})
 
 
-def slo_text(objectives=CHAT, name="chat", **fields):
+def slo_text(objectives: Targets = CHAT, name: str = "chat", **fields: Any) -> str:
     document = {"apiVersion": "phasetune.io/v1alpha1", "kind": "InferenceSLO", "metadata": {"name": name}}
     return json.dumps(document | {"spec": {"objectives": objectives, **fields}})
 
 
-def exact(values, q):
+def exact(values: Sequence[float], q: float) -> float:
     return sorted(values)[math.ceil(q * len(values) - 1e-9) - 1]
 
 
-def request(arrival=0.0, prompt=500, output=51, queue=0.001, prefill=0.1, tpot=0.02, preparation=0.005, id=""):
+def request(
+    arrival: float = 0.0,
+    prompt: int = 500,
+    output: int = 51,
+    queue: float = 0.001,
+    prefill: float = 0.1,
+    tpot: float = 0.02,
+    preparation: float = 0.005,
+    id: str = "",
+) -> Request:
     ttft, decode = preparation + queue + prefill, tpot * (output - 1)
     return Request(arrival, prompt, output, ttft, decode, ttft + decode, preparation, queue, prefill, id=id)
 
 
-def random_requests(count, seed=0, start=0.0, rate=10.0):
+def random_requests(count: int, seed: int = 0, start: float = 0.0, rate: float = 10.0) -> list[Request]:
     rng = np.random.default_rng(seed)
     return [
-        request(
-            start + index / rate, *map(int, rng.integers(1, [4000, 200])), *map(float, rng.lognormal([-8, -2, -4], 1))
-        )
+        request(start + index / rate, *rng.integers(1, [4000, 200]).tolist(), *rng.lognormal([-8, -2, -4], 1).tolist())
         for index in range(count)
     ]
 
 
-def _attributes(each):
+def _attributes(each: Request) -> dict[str, Any]:
     return {
         "gen_ai.latency.time_to_first_token": each.ttft,
         "gen_ai.latency.e2e": each.e2e,
@@ -69,7 +81,7 @@ def _attributes(each):
     }
 
 
-def span_line(requests):
+def span_line(requests: Sequence[Request]) -> str:
     kinds = {float: "doubleValue", int: "intValue", str: "stringValue"}
     spans = [
         {
@@ -86,7 +98,7 @@ def span_line(requests):
     return json.dumps({"resourceSpans": [{"scopeSpans": [{"spans": [*spans, {"name": "Worker init"}]}]}]}) + "\n"
 
 
-def span_batch(requests):
+def span_batch(requests: Sequence[Request]) -> bytes:
     batch, kinds = ExportTraceServiceRequest(), {float: "double_value", int: "int_value", str: "string_value"}
     spans = batch.resource_spans.add().scope_spans.add().spans
     for each in requests:
@@ -95,7 +107,7 @@ def span_batch(requests):
         )
         for key, value in _attributes(each).items():
             setattr(span.attributes.add(key=key).value, kinds[type(value)], value)
-    return batch.SerializeToString()
+    return bytes(batch.SerializeToString())
 
 
 class Metrics:
@@ -106,14 +118,17 @@ class Metrics:
     FIRST = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80)
     TOKENS = (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000, 2000, 5000, 10_000, 20_000, 50_000)
 
-    def __init__(self, model="m", engines=("0",), started_at=1000.0):
-        self.registry, self.model, self._made = prometheus_client.CollectorRegistry(), model, {}
+    def __init__(self, model: str = "m", engines: Sequence[str] = ("0",), started_at: float = 1000.0) -> None:
+        self.registry, self.model = prometheus_client.CollectorRegistry(), model
+        self._made: dict[str, Any] = {}
         prometheus_client.Gauge("process_start_time_seconds", "", registry=self.registry).set(started_at)
         for engine in engines:
             self.hold(0, 0, engine=engine)
             self.serve([], engine=engine)
 
-    def metric(self, kind, name, engine="0", labels=None, **options):
+    def metric(
+        self, kind: str, name: str, engine: str = "0", labels: dict[str, str] | None = None, **options: Any
+    ) -> Any:
         labels = {"engine": engine, "model_name": self.model} | (labels or {})
         if name not in self._made:
             self._made[name] = getattr(prometheus_client, kind)(
@@ -121,7 +136,7 @@ class Metrics:
             )
         return self._made[name].labels(**labels)
 
-    def hold(self, running, waiting, kv_usage=0.1, engine="0"):
+    def hold(self, running: float, waiting: float, kv_usage: float = 0.1, engine: str = "0") -> None:
         for name, value in (
             ("num_requests_running", running),
             ("num_requests_waiting", waiting),
@@ -129,7 +144,9 @@ class Metrics:
         ):
             self.metric("Gauge", name, engine).set(value)
 
-    def serve(self, requests, gaps=None, preemptions=0, engine="0"):
+    def serve(
+        self, requests: Sequence[Request], gaps: Sequence[float] | None = None, preemptions: int = 0, engine: str = "0"
+    ) -> "Metrics":
         self.metric("Counter", "num_preemptions", engine).inc(preemptions)
         self.metric("Counter", "prompt_tokens", engine).inc(sum(r.prompt_tokens for r in requests))
         self.metric("Counter", "generation_tokens", engine).inc(sum(r.output_tokens for r in requests))
@@ -151,16 +168,16 @@ class Metrics:
                 histogram.observe(value)
         return self
 
-    def text(self):
+    def text(self) -> str:
         return prometheus_client.generate_latest(self.registry).decode()
 
 
 @contextlib.contextmanager
-def serving(answer):
+def serving(answer: Answer) -> Iterator[str]:
     """A loopback server. `answer(method, path, headers, body)` returns a status and a body."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
+        def do_GET(self) -> None:
             sent = self.rfile.read(int(self.headers.get("content-length", 0)))
             status, body = answer(self.command, self.path, self.headers, sent)
             kind = "application/json" if isinstance(body, dict | list) else "text/plain"
@@ -168,13 +185,13 @@ def serving(answer):
             with contextlib.suppress(OSError):
                 self.send_response(status)
                 self.send_header("content-type", kind)
-                self.send_header("content-length", len(body.encode()))
+                self.send_header("content-length", str(len(body.encode())))
                 self.end_headers()
                 self.wfile.write(body.encode())
 
         do_POST = do_PUT = do_GET
 
-        def log_message(self, *arguments):
+        def log_message(self, *arguments: Any) -> None:
             pass
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
@@ -185,5 +202,5 @@ def serving(answer):
             server.shutdown()
 
 
-def serving_metrics(text):
+def serving_metrics(text: Callable[[], str]) -> contextlib.AbstractContextManager[str]:
     return serving(lambda method, path, *_: (200, text()) if path == "/metrics" else (404, ""))

@@ -1,4 +1,8 @@
+"""A real Prometheus on loopback."""
+
 import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 
 import httpx
 import yaml
@@ -6,10 +10,13 @@ import yaml
 from phasetune.lab.rig.processes import ROOT, free_port, running
 
 PROMTOOL = ROOT / ".tools" / "promtool"
+Series = list[tuple[dict[str, str], float]]
 
 
 @contextlib.contextmanager
-def prometheus(folder, targets, rule_files=()):
+def prometheus(
+    folder: Path, targets: Mapping[str, Mapping[str, str]], rule_files: Sequence[Path] = ()
+) -> Iterator[tuple[str, Callable[[str], Series]]]:
     """`targets` maps each URL to its labels. Yields the server's URL and a function for instant queries."""
     statics = [{"targets": [url.removeprefix("http://")], "labels": labels} for url, labels in targets.items()]
     config = {
@@ -25,7 +32,7 @@ def prometheus(folder, targets, rule_files=()):
         f"--web.listen-address={url[7:]}",
     ]
 
-    def query(expression):
+    def query(expression: str) -> Series:
         answer = httpx.post(f"{url}/api/v1/query", data={"query": expression}, trust_env=False, timeout=30).json()
         assert answer["status"] == "success", (expression, answer)
         return [(series["metric"], float(series["value"][1])) for series in answer["data"]["result"]]
