@@ -24,7 +24,9 @@ from phasetune.sources.saved import read_saved
 from phasetune.sources.traces import read_trace
 from phasetune.tuner.cost.calibrate import calibrate, observed_traits
 from phasetune.tuner.cost.evidence import Run
-from phasetune.tuner.cost.roofline import model_shape, roofline
+from phasetune.tuner.cost.model import model_shape
+from phasetune.tuner.cost.quantization import quantization
+from phasetune.tuner.cost.roofline import Deployment
 from phasetune.tuner.profile import Profile
 from phasetune.tuner.search.optimise import SAMPLERS, Space, search
 from phasetune.tuner.search.plan import DEFAULT_BUDGET, DEFAULT_CAP, Planner
@@ -142,7 +144,7 @@ def rooflines() -> None:
     for row in csv.DictReader((DATA / "gpu/splitwise-step-times.csv").read_text().splitlines()):
         key = row["model"], row["hardware"], int(row["tensor_parallel"])
         if "pcap" not in key[1]:
-            profile = roofline(model_shape(SHAPES[key[0]]), *key[1:])
+            profile = Deployment(model_shape(SHAPES[key[0]]), quantization(None), *key[1:]).profile()
             profile = profile.but(engine=profile.engine.but(kv_tokens=10**7))
             load = Workload.of([Request(0, int(row["prompt_size"]), int(row["token_size"]))] * int(row["batch_size"]))
             outcome = simulate(profile, load, one_pool(Knobs(10**6, 1024)))

@@ -26,12 +26,21 @@ from phasetune.cli.twin_options import (
     KvTokens,
     Load,
     NoChunking,
-    ProfileFile,
     Router,
     Speedup,
     TraceFile,
     Transfer,
 )
+
+ModelConfig = Annotated[Path | None, typer.Option(metavar="FILE", help="No data: estimate from a config.json.")]
+Dtype = Annotated[
+    str | None, typer.Option(help="The weights, if not the config's: bf16, fp8, int8, int4, mxfp4 or nvfp4.")
+]
+KvDtype = Annotated[
+    str | None, typer.Option("--kv-dtype", "--kv-cache-dtype", help="With --model-config: bf16 or fp8.")
+]
+ExpertParallel = Annotated[bool, typer.Option("--expert-parallel", help="With --model-config: whole experts a GPU.")]
+MemoryShare = Annotated[float | None, number_option("With --model-config: vLLM's share. Default: 0.92.", 0.05, 1)]
 
 
 def calibrate(
@@ -44,12 +53,13 @@ def calibrate(
     interval: Interval = None,
     watch: Annotated[str | None, typer.Option(metavar="DURATION", help="Watch URLs for this long first.")] = None,
     model: Model = None,
-    model_config: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="No data: estimate from a config.json.")
-    ] = None,
+    model_config: ModelConfig = None,
     gpu: Annotated[str | None, typer.Option(metavar="NAME", help="With --model-config, like h100-80gb.")] = None,
-    dtype: Annotated[str | None, typer.Option(help="With --model-config: bf16, fp8, int8 or int4 weights.")] = None,
+    dtype: Dtype = None,
+    kv_dtype: KvDtype = None,
     gpus_per_replica: Annotated[int, count_option("Tensor parallelism.", most=1024)] = 1,
+    expert_parallel: ExpertParallel = False,
+    gpu_memory_utilization: MemoryShare = None,
     as_json: Json = False,
 ) -> None:
     """Fit the twin to an engine's telemetry, and write a profile."""
@@ -66,7 +76,11 @@ def calibrate(
         for note in reading.notes:
             say(f"note: {note}")
     elif model_config and gpu and not sources:
-        profile = twin.estimated(model_config, gpu, gpus_per_replica, dtype)
+        profile = (
+            twin.ModelFlags(model_config, dtype, kv_dtype, gpus_per_replica, expert_parallel, gpu_memory_utilization)
+            .deployment(gpu)
+            .profile()
+        )
     else:
         raise InputError("give sources to fit to, or else --model-config and --gpu for a rough estimate")
     write_text(output, profile.to_json())
@@ -78,8 +92,17 @@ def calibrate(
 
 def plan(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="An InferenceSLO.")],
-    profile: ProfileFile,
     trace: TraceFile,
+    profile: Annotated[Path | None, typer.Option(metavar="FILE", help="From calibrate.")] = None,
+    model_config: ModelConfig = None,
+    gpu: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=PRICE", help="With --model-config, for each type: h100=2.50.")
+    ] = None,
+    dtype: Dtype = None,
+    kv_dtype: KvDtype = None,
+    gpus_per_replica: Annotated[int | None, count_option("With --model-config. Default: 1 to 8.", most=1024)] = None,
+    expert_parallel: ExpertParallel = False,
+    gpu_memory_utilization: MemoryShare = None,
     name: SloName = None,
     kv_tokens: KvTokens = None,
     cached_prefix: CachedPrefix = 0,
@@ -97,8 +120,9 @@ def plan(
     seed: Seed = 0,
     as_json: Json = False,
 ) -> None:
-    """Find the cheapest settings that meet an SLO on a trace."""
-    from phasetune.cli import plans, questions
+    """Find the cheapest settings, or the cheapest deployment, that meets an SLO on a trace."""
+    from phasetune.cli import deployments, plans, questions, twin
+    from phasetune.errors import InputError
     from phasetune.sources.files import read_slo, write_text
     from phasetune.tuner.twin.predict import WhatIf
 
@@ -115,9 +139,21 @@ def plan(
         accepted_tokens,
         transfer,
     )
-    document = plans.plan_json(
-        slo.spec, questions.Question.read(profile, trace, cached_prefix, what_if, router), seed, api_price
-    )
+    of_model = dtype, kv_dtype or ("fp8" if fp8_kv else None), gpus_per_replica, expert_parallel, gpu_memory_utilization
+    if model_config and gpu and not profile and not kv_tokens:
+        model = twin.ModelFlags(model_config, *of_model)
+        document = deployments.comparison_json(
+            slo.spec, model, gpu, trace, cached_prefix, what_if, router, seed, api_price
+        )
+        if not as_json:
+            deployments.show_comparison(document)
+    elif profile and not any((model_config, gpu, dtype, kv_dtype, *of_model[2:])):
+        question = questions.Question.read(profile, trace, cached_prefix, what_if, router)
+        document = plans.planned(slo.spec, question, seed, api_price)
+    else:
+        raise InputError(
+            "give --profile (and --kv-tokens if need be), or else --model-config with --gpu NAME=PRICE and its options"
+        )
     plans.show_plan(document, as_json)
     if html:
         write_text(html, plans.plan_html(slo.metadata.name, document))

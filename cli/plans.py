@@ -13,7 +13,7 @@ from phasetune.units import format_duration
 BAR_WIDTH = 20
 
 
-def _option_json(option: Option) -> Document:
+def option_json(option: Option) -> Document:
     pools = [
         {"role": p.role, "replicas": p.replicas, **p.knobs.to_json(), "flags": p.knobs.flags()} for p in option.layout
     ]
@@ -28,14 +28,20 @@ def _option_json(option: Option) -> Document:
     }
 
 
-def plan_json(spec: Spec, question: Question, seed: int, api_price: float | None) -> Document:
+def planned(spec: Spec, question: Question, seed: int, api_price: float | None) -> Document:
     """A file that declares its pools gets a plan for them. Otherwise the plan is the winning layout's."""
     planner = Planner(spec, question.profile, question.workload, question.router, seed)
     options = planner.options()
     declared = [each for each in options if "pools" in spec.model_fields_set and len(each.layout) == len(spec.pools)]
-    chosen = (declared or options)[0]
-    document = _option_json(chosen) | prediction_json(question, chosen.layout, spec)
-    document |= {"winner": options[0].name, "layouts": [_option_json(each) for each in options]}
+    return plan_json(planner, options, (declared or options)[0], question, api_price)
+
+
+def plan_json(
+    planner: Planner, options: list[Option], chosen: Option, question: Question, api_price: float | None
+) -> Document:
+    spec = planner.spec
+    document = option_json(chosen) | prediction_json(question, chosen.layout, spec)
+    document |= {"winner": options[0].name, "layouts": [option_json(each) for each in options]}
     document["tradeOff"] = [
         {"tokenBudget": budget, "ttftP95": ttft, "itlP99": itl}
         for budget, ttft, itl in planner.trade_off(chosen.layout)

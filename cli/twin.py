@@ -1,6 +1,7 @@
 """The files and flags of `calibrate`, into the tuner's terms and back."""
 
 import json
+from dataclasses import dataclass
 from pathlib import Path
 
 from phasetune.cli.inputs import Sources
@@ -8,8 +9,11 @@ from phasetune.errors import InputError
 from phasetune.knobs import Knobs
 from phasetune.observation import Observation
 from phasetune.sources.files import read_text
-from phasetune.tuner.cost.roofline import model_shape, roofline, stated_dtype
-from phasetune.tuner.profile import Profile
+from phasetune.tuner.cost.gpus import gpu_name
+from phasetune.tuner.cost.model import model_shape
+from phasetune.tuner.cost.quantization import quantization
+from phasetune.tuner.cost.roofline import MEMORY_SHARE, Deployment
+from phasetune.tuner.profile import REFERENCE_TOKENS, Profile
 from phasetune.units import format_duration
 
 POOR_FIT = 0.2
@@ -53,18 +57,36 @@ def _known_settings(observation: Observation) -> tuple[int | None, int | None, i
     return (knobs.token_budget, knobs.batch_cap, kv_tokens) if knobs else (None, None, kv_tokens)
 
 
-def estimated(path: Path, gpu: str, gpus: int, dtype: str | None) -> Profile:
-    text = read_text(path, 16 << 20)
-    try:
-        config = json.loads(text)
-        return roofline(model_shape(config), gpu, gpus, dtype or stated_dtype(config))
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path}: {error}") from None
+@dataclass(frozen=True)
+class ModelFlags:
+    """What is None is taken from the config, or searched."""
+
+    config: Path
+    dtype: str | None
+    kv_dtype: str | None
+    gpus: int | None
+    expert_parallel: bool
+    memory_share: float | None
+
+    def deployment(self, gpu: str) -> Deployment:
+        text = read_text(self.config, 16 << 20)
+        try:
+            shape = model_shape(json.loads(text))
+            types = quantization(shape.quantization, self.dtype, self.kv_dtype)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{self.config}: {error}") from None
+        share = self.memory_share or MEMORY_SHARE
+        return Deployment(shape, types, gpu_name(gpu), self.gpus or 1, self.expert_parallel, share)
 
 
 def caveats(profile: Profile) -> list[str]:
     found = []
-    if profile.rough:
+    if profile.origin:
+        found.append(
+            "the profile is rough: it rests on the model's config and data sheets, not measurements. On measured "
+            f"runs of other models, such profiles missed TPOT by {profile.origin.tpot_error:.0%} in the median"
+        )
+    elif profile.rough:
         basis = "data sheets, not measurements" if "roofline" in profile.evidence else "scrapes alone"
         found.append(f"the profile is rough: it rests on {basis}")
     if poor := [phase for phase, error in profile.fit_error.items() if error > POOR_FIT]:
@@ -76,11 +98,21 @@ def caveats(profile: Profile) -> list[str]:
 
 def describe(profile: Profile) -> str:
     cost = profile.cost
-    lines = [
-        f"From {' and '.join(profile.evidence)}: a step takes {format_duration(cost.shortest_step)} up to "
-        f"{cost.knee:.0f} tokens, then {cost.per_token * 1e6:.3g} us a token. "
-        f"The KV cache holds {profile.engine.kv_tokens:,} tokens."
-    ]
+    origin, lines = profile.origin, []
+    if origin:
+        lines.append(
+            f"Each {origin.gpu} holds {origin.weight_bytes / 2**30:.1f} GiB of {origin.dtype} weights and a "
+            f"{origin.kv_dtype} KV cache, in {origin.memory_share:.0%} of its memory."
+        )
+    rising = (
+        f" for one token, rising to {format_duration(cost.seconds(cost.knee))} at" if cost.expert_share else " up to"
+    )
+    uneven = origin and origin.cache and (origin.cache.window or origin.cache.state_bytes)
+    lines.append(
+        f"From {' and '.join(profile.evidence)}: a step takes {format_duration(cost.seconds(1))}{rising} "
+        f"{cost.knee:.0f} tokens, then {cost.per_token * 1e6:.3g} us a token. The KV cache holds "
+        f"{profile.engine.kv_tokens:,} tokens{f' in requests of {REFERENCE_TOKENS:,}' if uneven else ''}."
+    )
     if profile.fit_error:
         lines.append(
             "Error of the fit: " + ", ".join(f"{phase} {error:.1%}" for phase, error in profile.fit_error.items())

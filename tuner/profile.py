@@ -1,14 +1,17 @@
 """A profile: what the twin knows of one model on one GPU, and how far that knowledge reaches."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, ValidationError
+import numpy as np
+from pydantic import Field, ValidationError, model_serializer
 
 from phasetune.errors import InputError, first_problem
 from phasetune.stored import Stored
 from phasetune.tuner.cost.step import Seconds, StepCost
 
 Count = Annotated[int, Field(ge=1, le=10**10)]
+Bytes = Annotated[float, Field(ge=0)]
+REFERENCE_TOKENS = 8192
 
 
 class EngineTraits(Stored):
@@ -37,6 +40,39 @@ class Reach(Stored):
     prompt_tokens: int
 
 
+class CacheShape(Stored):
+    """What a request takes of each GPU's KV cache."""
+
+    token_bytes: Bytes
+    window_token_bytes: Bytes
+    """For each of its last `window` tokens."""
+    window: Annotated[int, Field(ge=0)]
+    state_bytes: Bytes
+
+    def bytes_per_token(self, lengths: Any = REFERENCE_TOKENS, weights: Any = None) -> float:
+        """Over requests of these lengths. With windows or a state, short requests take more for each token."""
+        held = self.token_bytes * lengths + self.window_token_bytes * np.minimum(lengths, self.window)
+        return max(
+            1.0, float(np.average(held + self.state_bytes, weights=weights) / np.average(lengths, None, weights))
+        )
+
+
+class Origin(Stored):
+    """The deployment that a profile was worked out for, from a model's config."""
+
+    gpu: str
+    dtype: str
+    kv_dtype: str
+    expert_parallel: bool
+    memory_share: float
+    weight_bytes: int
+    """On each GPU."""
+    cache: CacheShape | None
+    """With it, `kv_tokens` is for requests of REFERENCE_TOKENS, and the twin converts it to the lengths it is given."""
+    tpot_error: float
+    """The median error of such profiles against measured runs."""
+
+
 class Profile(Stored):
     version: Literal[1] = 1
     evidence: tuple[str, ...]
@@ -50,6 +86,19 @@ class Profile(Stored):
     reach: Reach | None = None
     cached_prefix: int = 0
     gpus_per_replica: Count = 1
+    origin: Origin | None = None
+
+    @model_serializer(mode="wrap")
+    def _without_empty_origin(self, write: Any) -> dict[str, Any]:
+        return {name: value for name, value in write(self).items() if name != "origin" or value}
+
+    def kv_tokens_for(self, prompt: Any, output: Any) -> int:
+        """A request counts for as long as it decodes."""
+        if not (cache := self.origin and self.origin.cache):
+            return self.engine.kv_tokens
+        return round(
+            self.engine.kv_tokens * cache.bytes_per_token() / cache.bytes_per_token(prompt + output / 2, output)
+        )
 
     @property
     def rough(self) -> bool:

@@ -1,138 +1,224 @@
-"""A rough profile from a model's shape and a GPU's data sheet, for a first plan without any measurement."""
+"""A profile from a model's shape and a GPU's data sheet, for a plan without any measurement."""
 
+import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import NamedTuple
 
 from phasetune.errors import InputError
+from phasetune.tuner.cost.gpus import GPUS, Gpu
+from phasetune.tuner.cost.model import Attention, Shape
+from phasetune.tuner.cost.quantization import KV_BYTES, PLAIN, Format, Quantization
 from phasetune.tuner.cost.step import StepCost
-from phasetune.tuner.profile import EngineTraits, Profile
+from phasetune.tuner.profile import CacheShape, EngineTraits, Origin, Profile
+
+# The constants below hold for every model and GPU. `python -m benchmarks.configs` measures what they give.
+BANDWIDTH_SHARE = 0.8
+"""Of the data sheet's memory bandwidth, what reading weights and cache reaches."""
+COMPUTE_SHARE = 0.6
+"""Of its arithmetic, what large matrix products reach."""
+NARROW_SHARE = 0.45
+"""Of what 8-bit and 4-bit arithmetic add to it, what is left after scaling the operands."""
+EXPERT_COMPUTE_SHARE = 0.25
+"""The same for experts, whose matrices are small and whose tokens must be gathered."""
+ATTENTION_SHARE = 0.5
+LINK_SHARE = 0.6
+LAYER_SECONDS = 55e-6
+"""What a layer's dozen small kernels take, however few the tokens."""
+ROUTING_SECONDS = 12e-6
+"""The same for choosing experts, and sorting tokens to them and back."""
+ALL_REDUCE_SECONDS = 3e-6
+"""For each doubling of the GPUs."""
+DECODE_SECONDS = 25e-6
+"""Sampling a token and booking it."""
+ROUTING_SPREAD = 0.85
+"""Tokens favour the same experts, so a batch reaches new ones at this share of the rate that chance would give."""
+MEASURED_ERROR, MEASURED_RANGE = 0.12, (0.8, 1.45)
+"""The median error of TPOT on models that did not set the constants, and a range for measured over predicted."""
+
+MEMORY_SHARE = 0.92
+RESERVED_BYTES, RESERVED_SHARE = 2**30, 0.035
+"""For activations, logits, CUDA graphs and buffers. vLLM's default batches, and so these, grow with the GPU."""
+LEAST_KV_TOKENS = 2048
+NETWORK_BYTES_PER_SECOND = 25e9
 
 
-class Gpu(NamedTuple):
-    memory_gib: float
-    terabytes_per_second: float
-    teraflops: float
-    """Dense, at 16 bits."""
-    link_gigabytes_per_second: float
-    """To its peers, one way."""
-    fp8: bool
-
-
-GPUS = {
-    "a10g": Gpu(22.5, 0.6, 70, 16, False),
-    "a100-40gb": Gpu(40, 1.555, 312, 300, False),
-    "a100-80gb": Gpu(80, 2.039, 312, 300, False),
-    "b200": Gpu(179, 8.0, 2250, 900, True),
-    "h100-80gb": Gpu(79.6, 3.35, 989, 450, True),
-    "h100-pcie": Gpu(79.6, 2.0, 756, 64, True),
-    "h200": Gpu(140, 4.8, 989, 450, True),
-    "l4": Gpu(22.5, 0.3, 121, 32, True),
-    "l40s": Gpu(45, 0.864, 362, 32, True),
-    "mi300x": Gpu(192, 5.3, 1307, 448, True),
-    "rtx-4090": Gpu(24, 1.008, 165, 32, True),
-    "rtx-pro-6000": Gpu(95.6, 1.792, 503, 64, True),
-}
-ALIASES = {"a100": "a100-80gb", "h100": "h100-80gb"}
-WEIGHT_BYTES = {"bf16": 2.0, "fp16": 2.0, "fp8": 1.0, "int8": 1.0, "int4": 0.5}
-# Shares of the data sheet that serving reaches, and what each layer's launches and all-reduces cost.
-BANDWIDTH_SHARE, COMPUTE_SHARE, ATTENTION_SHARE, LINK_SHARE = 0.8, 0.7, 0.5, 0.6
-LAYER_SECONDS, ALL_REDUCE_SECONDS = 60e-6, 25e-6
-MEMORY_SHARE, ACTIVATION_BYTES = 0.9, 1.5 * 2**30
-ROUGHNESS = 2.5
-
-
-@dataclass(frozen=True)
-class Shape:
-    layers: int
-    hidden: int
-    attention_width: int
-    cached_values_per_layer: int
+class _Part(NamedTuple):
     parameters: float
-    active_parameters: float
-    """Those that one token is multiplied by."""
+    format: Format
+
+    @property
+    def bytes(self) -> float:
+        return self.parameters * self.format.bytes
 
 
-def model_shape(config: Any) -> Shape:
-    """From a Hugging Face config.json."""
-    if not isinstance(config, dict):
-        raise InputError("the model config is not a JSON object")
-    if isinstance(config.get("text_config"), dict):
-        config = config | config["text_config"]
+@dataclass(frozen=True, eq=False)
+class Deployment:
+    """One replica of a model."""
 
-    def field(*names: str, default: int | None = None) -> int:
-        value = next((config[name] for name in names if config.get(name)), default)
-        if not isinstance(value, int) or value < 0:
-            raise InputError(f"the model config has no whole number {names[0]}; is it a transformer's config.json?")
-        return value
+    shape: Shape
+    types: Quantization
+    gpu_name: str
+    gpus: int = 1
+    expert_parallel: bool = False
+    memory_share: float = MEMORY_SHARE
 
-    layers, hidden = field("num_hidden_layers", "n_layer"), field("hidden_size", "n_embed", "n_embd")
-    heads = field("num_attention_heads", "n_head")
-    head_size = field("head_dim", default=hidden // heads)
-    cached = 2 * field("num_key_value_heads", default=heads) * head_size
-    attention = hidden * (2 * heads * head_size + cached)
-    if latent := field("kv_lora_rank", default=0):
-        cached = latent + field("qk_rope_head_dim", default=0)
-    # Models that state a feed-forward width are gated, with three matrices; older ones have two, four times as wide.
-    width = field("intermediate_size", default=0)
-    feed_forward = active = 3 * hidden * width or 8 * hidden * hidden
-    if experts := field("num_local_experts", "num_experts", "n_routed_experts", default=0):
-        expert, shared = (
-            3 * hidden * field("moe_intermediate_size", default=width),
-            field("n_shared_experts", default=0),
+    @property
+    def gpu(self) -> Gpu:
+        return GPUS[self.gpu_name]
+
+    def __str__(self) -> str:
+        return f"{self.gpus} x {self.gpu_name} a replica and a {self.types.kv_dtype} KV cache"
+
+    def flags(self, longest_request: int) -> str:
+        flags = [f"--tensor-parallel-size {self.gpus}", f"--gpu-memory-utilization {self.memory_share:g}"]
+        flags += ["--enable-expert-parallel"] * self.expert_parallel
+        flags += ["--kv-cache-dtype fp8"] * (self.types.kv_dtype == "fp8")
+        # vLLM does not start unless one request of the greatest length fits. The cache's size is an estimate.
+        if (safe := self._kv_tokens(self._cache()) // 2) < self.shape.longest:
+            flags.append(f"--max-model-len {max(longest_request, safe // 1024 * 1024)}")
+        return " ".join(flags)
+
+    def profile(self) -> Profile:
+        """Raises InputError where vLLM would not start."""
+        self._check_split()
+        cache, cost = self._cache(), self._cost()
+        origin = Origin(
+            gpu=self.gpu_name,
+            dtype=self.types.format.name,
+            kv_dtype=self.types.kv_dtype,
+            expert_parallel=self.expert_parallel,
+            memory_share=self.memory_share,
+            weight_bytes=round(self._weight_bytes),
+            cache=cache,
+            tpot_error=MEASURED_ERROR,
         )
-        feed_forward, active = expert * (experts + shared), expert * (field("num_experts_per_tok") + shared)
-    embeddings = field("vocab_size") * hidden * (1 if config.get("tie_word_embeddings", not width) else 2)
-    return Shape(
-        layers,
-        hidden,
-        heads * head_size,
-        cached,
-        layers * (attention + feed_forward) + embeddings,
-        layers * (attention + active),
-    )
-
-
-def stated_dtype(config: dict[str, Any]) -> str:
-    quantization = config.get("quantization_config")
-    if not isinstance(quantization, dict):
-        return "bf16"
-    if "fp8" in str(quantization.get("quant_method")):
-        return "fp8"
-    if quantization.get("bits") not in (4, 8):
-        raise InputError("cannot tell the weights' width from the model's quantization_config; give --dtype")
-    return f"int{quantization['bits']}"
-
-
-def roofline(shape: Shape, gpu_name: str, gpus: int = 1, dtype: str = "bf16") -> Profile:
-    gpu = GPUS.get(ALIASES.get(gpu_name.lower(), gpu_name.lower()))
-    if gpu is None:
-        raise InputError(f"no GPU is called {gpu_name!r}; choose from {', '.join(GPUS)}")
-    if dtype not in WEIGHT_BYTES:
-        raise InputError(f"no weight type is called {dtype!r}; choose from {', '.join(WEIGHT_BYTES)}")
-    weight_bytes, token_bytes = shape.parameters * WEIGHT_BYTES[dtype], 2 * shape.layers * shape.cached_values_per_layer
-    usable = gpus * (gpu.memory_gib * 2**30 * MEMORY_SHARE - ACTIVATION_BYTES)
-    kv_tokens = int((usable - weight_bytes) / token_bytes)
-    if kv_tokens < 2048:
-        raise InputError(
-            f"the model does not fit: its {shape.parameters / 1e9:.0f}B parameters take {weight_bytes / 2**30:.0f} GiB "
-            f"in {dtype}, and {gpus} x {gpu_name} leaves {usable / 2**30:.0f} GiB for weights and KV cache; "
-            "raise --gpus-per-replica or choose a smaller --dtype"
+        engine = EngineTraits(
+            kv_tokens=self._kv_tokens(cache),
+            kv_transfer_seconds_per_token=cache.bytes_per_token() / NETWORK_BYTES_PER_SECOND,
         )
-    bandwidth, flops = gpus * gpu.terabytes_per_second * 1e12 * BANDWIDTH_SHARE, gpus * gpu.teraflops * 1e12
-    # Each layer all-reduces its 16-bit activations twice, and a ring sends each byte twice.
-    exchanged = 2 * shape.layers * 2 * shape.hidden * 2 * (gpus - 1) / gpus
-    cost = StepCost(
-        fixed=shape.layers * (LAYER_SECONDS + 2 * ALL_REDUCE_SECONDS * (gpus > 1)),
-        weights=weight_bytes / bandwidth,
-        per_token=2 * shape.active_parameters / (flops * COMPUTE_SHARE * (2 if dtype == "fp8" and gpu.fp8 else 1))
-        + exchanged / (gpu.link_gigabytes_per_second * 1e9 * LINK_SHARE),
-        per_cached_token=token_bytes / bandwidth,
-        per_attention_pair=4 * shape.layers * shape.attention_width / (flops * ATTENTION_SHARE),
-    )
-    return Profile(
-        evidence=("roofline",),
-        cost=cost,
-        alternatives=tuple(StepCost.of([term * factor for term in cost.terms()]) for factor in (0.8, ROUGHNESS)),
-        engine=EngineTraits(kv_tokens=kv_tokens, kv_transfer_seconds_per_token=token_bytes / 25e9),
-        gpus_per_replica=gpus,
-    )
+        return Profile(
+            evidence=("roofline",),
+            cost=cost,
+            alternatives=tuple(map(cost.scaled, MEASURED_RANGE)),
+            engine=engine,
+            gpus_per_replica=self.gpus,
+            origin=origin,
+        )
+
+    def _check_split(self) -> None:
+        shape, gpus = self.shape, self.gpus
+        fix = "choose a --gpus-per-replica that divides them"
+        if shape.heads % gpus:
+            raise InputError(f"vLLM cannot split the model's {shape.heads} attention heads among {gpus} GPUs; {fix}")
+        for each in shape.attention:
+            if each.kv_heads % gpus and (gpus % each.kv_heads or each.state_bytes):
+                raise InputError(f"vLLM cannot split the model's {each.kv_heads} KV heads among {gpus} GPUs; {fix}")
+        if self.expert_parallel and shape.experts.routed < gpus:
+            raise InputError(f"the model has too few experts for {gpus} GPU(s); leave out --expert-parallel")
+
+    @cached_property
+    def _always_read(self) -> list[_Part]:
+        shape, experts = self.shape, self.shape.experts
+        parts = [(a.parameters, "linear" if a.state_bytes else "attention", a.layers) for a in shape.attention]
+        parts += [(shape.dense_parameters, "dense", shape.dense_layers)]
+        parts += [(experts.shared_parameters, "shared", experts.layers)]
+        return [_Part(size * len(layers), self.types.of(name, layers)) for size, name, layers in parts]
+
+    @cached_property
+    def _experts(self) -> _Part:
+        experts = self.shape.experts
+        return _Part(
+            len(experts.layers) * experts.routed * experts.parameters, self.types.of("experts", experts.layers)
+        )
+
+    @property
+    def _head(self) -> _Part:
+        return _Part(self.shape.vocabulary * self.shape.hidden, PLAIN)
+
+    @property
+    def _stored(self) -> list[_Part]:
+        unread = _Part(self._head.parameters * (not self.shape.tied) + self.shape.encoder_parameters, PLAIN)
+        return [*self._always_read, self._experts, self._head, unread]
+
+    @property
+    def _weight_bytes(self) -> float:
+        """On each GPU, as all sizes are from here on."""
+        return sum(part.bytes for part in self._stored) / self.gpus
+
+    def _token_bytes(self, layer: Attention) -> float:
+        return max(1, layer.kv_heads // self.gpus) * layer.kv_values * KV_BYTES[self.types.kv_dtype]
+
+    def _cache(self) -> CacheShape:
+        """vLLM cuts the layers into groups of one size and kind, and pads the last group of each kind."""
+        counts = [len(each.layers) for each in self.shape.attention]
+        group = max(counts) if max(counts) < 1.5 * min(counts) else min(counts)
+        whole, windowed, window, state = 0.0, 0.0, 0, 0.0
+        for each in self.shape.attention:
+            layers = math.ceil(len(each.layers) / group) * group
+            state += layers * each.state_bytes / self.gpus
+            if each.window and not each.index_bytes:
+                windowed, window = windowed + layers * self._token_bytes(each), max(window, each.window)
+            else:
+                whole += layers * (self._token_bytes(each) + each.index_bytes)
+        return CacheShape(token_bytes=whole, window_token_bytes=windowed, window=window, state_bytes=state)
+
+    def _kv_tokens(self, cache: CacheShape) -> int:
+        usable = self.gpu.memory_gib * 2**30 * (self.memory_share - RESERVED_SHARE) - RESERVED_BYTES
+        tokens = int((usable - self._weight_bytes) / cache.bytes_per_token())
+        if tokens < LEAST_KV_TOKENS:
+            raise InputError(
+                f"the model does not fit: its {sum(part.parameters for part in self._stored) / 1e9:.0f}B parameters "
+                f"take {self.gpus * self._weight_bytes / 2**30:.0f} GiB in {self.types.format.name}, and {self.gpus} x "
+                f"{self.gpu_name} leaves {max(0, self.gpus * usable / 2**30):.0f} GiB for weights and KV cache; "
+                "raise --gpus-per-replica or choose a smaller --dtype"
+            )
+        return min(tokens, 10**10)
+
+    @property
+    def _imbalance(self) -> float:
+        """With whole experts on each GPU, a step waits for the GPU that most were chosen of.
+
+        This is the expected largest share over the mean, when half of all experts are chosen.
+        """
+        spread = self.gpus * math.log(self.gpus) if self.expert_parallel else 0.0
+        return 1 + math.sqrt(2 * spread / max(1, self.shape.experts.routed))
+
+    def _cost(self) -> StepCost:
+        shape, gpu, gpus, experts = self.shape, self.gpu, self.gpus, self.shape.experts
+        bandwidth, flops = gpu.terabytes_per_second * 1e12 * BANDWIDTH_SHARE, gpus * gpu.teraflops * 1e12
+
+        def multiplying(part: _Part, share: float = COMPUTE_SHARE) -> float:
+            return 2 * part.parameters / (flops * share * (1 + NARROW_SHARE * (part.format.speedup(gpu) - 1)))
+
+        def reading(layer: Attention) -> float:
+            """A latent cache is so small that a decode can be bound by arithmetic."""
+            seconds = max(self._token_bytes(layer) / bandwidth, layer.read_flops / (flops * ATTENTION_SHARE))
+            return len(layer.layers) * seconds
+
+        chance = min(1.0, experts.active / max(1, experts.routed) * self._imbalance)
+        weight_bytes = sum(part.bytes for part in (*self._always_read, self._experts, self._head))
+        # Each layer all-reduces its 16-bit activations twice, and a ring sends each byte twice.
+        exchanged = 2 * shape.layers * 2 * shape.hidden * 2 * (gpus - 1) / gpus
+        sending = exchanged / (gpu.link_gigabytes_per_second * 1e9 * LINK_SHARE)
+        searching = sum(len(each.layers) * each.index_bytes for each in shape.attention) / bandwidth
+        read = sum(map(reading, shape.attention)) + searching
+        windowed = [each for each in shape.attention if each.window]
+        state_bytes = sum(len(each.layers) * each.state_bytes for each in shape.attention) / gpus
+        return StepCost(
+            fixed=shape.layers * (LAYER_SECONDS + 2 * ALL_REDUCE_SECONDS * math.log2(gpus))
+            + len(experts.layers) * ROUTING_SECONDS,
+            weights=weight_bytes / gpus / bandwidth,
+            per_token=sum(map(multiplying, self._always_read))
+            + chance * multiplying(self._experts, EXPERT_COMPUTE_SHARE)
+            + sending,
+            per_cached_token=read,
+            per_attention_pair=sum(len(a.layers) * a.pair_flops for a in shape.attention) / (flops * ATTENTION_SHARE),
+            # The state of a linear layer is read and written.
+            per_decode=DECODE_SECONDS + multiplying(self._head) + 2 * state_bytes / bandwidth,
+            # The first token reaches its full share of the experts, and later ones overlap more than by chance.
+            expert_share=self._experts.bytes / weight_bytes * (1 - chance) / (1 - chance * ROUTING_SPREAD),
+            expert_chance=chance * ROUTING_SPREAD,
+            window_share=sum(map(reading, windowed)) / read if windowed else 0.0,
+            window=max((each.window for each in windowed), default=0),
+        )

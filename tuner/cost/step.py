@@ -97,9 +97,9 @@ class StepCost(Stored):
     def decode_computes(self, batch: float, context: float) -> bool:
         return bool(self.per_token * batch > self._reading(batch) + self.per_cached_token * batch * self._seen(context))
 
-    @property
-    def shortest_step(self) -> float:
-        return float(step_seconds(self, 1, 0, 0.0, 0))
+    def seconds(self, tokens: float) -> float:
+        """Of a step without any attention."""
+        return float(step_seconds(self, tokens, 0, 0.0, 0))
 
     @property
     def knee(self) -> float:

@@ -111,7 +111,7 @@ class Planner:
         )
 
     @property
-    def _headroom(self) -> float:
+    def headroom(self) -> float:
         return DEFAULT_HEADROOM if self.spec.headroom is None else self.spec.headroom
 
     def _option(self, spaces: Sequence[Space]) -> Option:
@@ -120,7 +120,7 @@ class Planner:
         found = found or search(Ladder(self.profile, self.sample, objectives), spaces, self.trials // 3, self.seed)
         per_gpu = found[0].per_gpu if found else 0.0
         # Without room for the headroom, meeting the SLO at the trace's own load still counts.
-        for load in (1 + self._headroom, 1.0):
+        for load in (1 + self.headroom, 1.0):
             sized = [layout for each in found[:FINALISTS] if (layout := self._sized(each, spaces, load))]
             if sized:
                 return self._finished(min(sized, key=lambda layout: _gpus(spaces, _counts(layout))), spaces, per_gpu)
@@ -132,7 +132,7 @@ class Planner:
         now, gpus = self.ratios(layout), _gpus(spaces, _counts(layout))
         if max(now.values()) > 1:
             return Option(layout, False, gpus, None, binding(now), per_gpu, now)
-        good, bad = 1.0, 1 + max(self._headroom, 0.05)
+        good, bad = 1.0, 1 + max(self.headroom, 0.05)
         while bad < 1e4 and self._holds(layout, bad):
             good, bad = bad, bad * bad
         while bad / good > 1.02:

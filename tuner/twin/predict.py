@@ -42,18 +42,18 @@ class WhatIf:
         if traits.accepted_tokens > traits.draft_tokens:
             raise InputError("more tokens cannot be accepted than are drafted; raise --draft-tokens")
         # FP8 halves each cached token: twice as many fit, and reading one takes half as long.
-        width = 2 if self.fp8_kv else 1
+        origin = profile.origin
+        width = 2 if self.fp8_kv and not (origin and origin.kv_dtype == "fp8") else 1
         traits = traits.but(kv_tokens=(self.kv_tokens or traits.kv_tokens) * width)
-
-        def changed(cost: StepCost) -> StepCost:
-            return cost.with_faster_reads(width * self.attention_speedup)
-
+        if origin and self.kv_tokens:
+            origin = origin.but(cache=None)
+        cost, *others = (
+            c.with_faster_reads(width * self.attention_speedup) for c in (profile.cost, *profile.alternatives)
+        )
         if self.prefix_hit_rate is not None:
             workload = workload.with_hit_rate(self.prefix_hit_rate)
-        alternatives = tuple(map(changed, profile.alternatives))
-        return profile.but(engine=traits, cost=changed(profile.cost), alternatives=alternatives), workload.faster(
-            self.load
-        )
+        changed = profile.but(engine=traits, cost=cost, alternatives=tuple(others), origin=origin)
+        return changed, workload.faster(self.load)
 
 
 @dataclass(frozen=True)

@@ -162,8 +162,9 @@ def _serve(
 ) -> Served:
     traits, size = profile.engine, profile.engine.block_size
     shared = load.shared_prefix // size * size
+    kv_tokens = profile.kv_tokens_for(load.prompt, load.output)
     # vLLM keeps one block back as a placeholder.
-    blocks = int(traits.kv_tokens * (1 + traits.kv_gain)) // size - 1 - shared // size
+    blocks = int(kv_tokens * (1 + traits.kv_gain)) // size - 1 - shared // size
     requests = np.zeros(len(load), kernel.REQUEST)
     requests["ready"], requests["prompt"], requests["output"] = ready, load.prompt, load.output
     requests["cached"] = np.minimum(load.cached, load.prompt - 1)
@@ -172,7 +173,7 @@ def _serve(
     # Both checks also keep the step loop from waiting for good.
     if (load.prompt + load.output - requests["shared"]).max() + traits.draft_tokens > blocks * size:
         raise InputError(
-            f"a request of {longest_request(load):,} tokens does not fit a KV cache of {traits.kv_tokens:,}; "
+            f"a request of {longest_request(load):,} tokens does not fit a KV cache of {kv_tokens:,}; "
             "raise --kv-tokens or take it out of the trace"
         )
     if not traits.chunked_prefill and longest_request(load) > pool.knobs.token_budget:

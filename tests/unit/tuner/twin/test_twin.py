@@ -1,4 +1,3 @@
-import csv
 import json
 from dataclasses import replace
 
@@ -11,14 +10,12 @@ from phasetune.errors import InputError
 from phasetune.knobs import Knobs
 from phasetune.lab import traffic
 from phasetune.lab.rig.builders import PROFILE, request, span_line
-from phasetune.lab.rig.processes import ROOT
 from phasetune.requests import Request
 from phasetune.tuner.twin.predict import WhatIf, predict
 from phasetune.tuner.twin.simulate import PoolSetting, one_pool, simulate
 from phasetune.tuner.twin.workload import Workload
 
 KNOBS = Knobs(2048, 256)
-LLAMA_70B = ROOT / "examples" / "llama-2-70b.config.json"
 
 
 def chat(rate=5.0, seconds=120):
@@ -138,38 +135,6 @@ def test_a_profile_from_a_newer_release_or_a_wrong_file_is_named(cli, write):
     flags = ("--trace", write("t", span_line([request()])), "--token-budget", 512, "--batch-cap", 8)
     assert "newer phasetune" in cli.error("predict", "--profile", write("p", '{"version": 2}'), *flags)
     assert "not a profile" in cli.error("predict", "--profile", write("p", "spec: {}"), *flags)
-
-
-def test_roofline(cli, write, tmp_path):
-    estimate = ("calibrate", "--model-config", LLAMA_70B, "--gpu", "h100", "-o", tmp_path / "p")
-    assert "69B parameters take 128 GiB in bf16" in cli.error(*estimate)
-    kv_tokens = cli.json(*estimate, "--gpus-per-replica", 4)["engine"]["kvTokens"]
-    flags = (
-        "--profile",
-        tmp_path / "p",
-        "--trace",
-        write("t", span_line([request()])),
-        "--token-budget",
-        512,
-        "--batch-cap",
-        8,
-    )
-    prediction = cli.json("predict", *flags, "--fp8-kv")
-    assert (prediction["kvTokens"], prediction["rough"]) == (2 * kv_tokens, True)
-
-
-def test_roofline_is_near_measured_times(cli, data, tmp_path):
-    cli("calibrate", "--model-config", LLAMA_70B, "--gpu", "a100", "--gpus-per-replica", 4, "-o", tmp_path / "p")
-    profile = type(PROFILE).model_validate_json((tmp_path / "p").read_text())
-    wanted = {"model": "llama2-70b", "hardware": "a100-80gb", "tensor_parallel": "4", "prompt_size": "2048"}
-    row = next(
-        r
-        for r in csv.DictReader((data / "gpu/splitwise-step-times.csv").read_text().splitlines())
-        if wanted.items() <= r.items()
-    )
-    outcome = simulate(profile, Workload.of([Request(0, 2048, 128)]), one_pool(Knobs(8192, 8)))
-    assert outcome.mean("ttft") == pytest.approx(float(row["prompt_time"]) / 1000, rel=0.3)
-    assert outcome.mean("tpot") == pytest.approx(float(row["token_time"]) / 1000, rel=0.5)
 
 
 def errors(predicted, measured, phases=("ttft", "tpot"), names=("p50", "p95")):

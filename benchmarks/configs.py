@@ -1,0 +1,60 @@
+"""Profiles made from configs, against measured vLLM runs: python -m benchmarks.configs [MODEL...]"""
+
+import csv
+import json
+import sys
+from collections import defaultdict
+from functools import cache
+
+import numpy as np
+
+from phasetune.knobs import Knobs
+from phasetune.lab.rig.processes import DATA
+from phasetune.tuner.cost.gpus import gpu_name
+from phasetune.tuner.cost.model import Shape, model_shape
+from phasetune.tuner.cost.quantization import quantization
+from phasetune.tuner.cost.roofline import Deployment
+from phasetune.tuner.twin.simulate import one_pool, simulate
+from phasetune.tuner.twin.workload import Workload
+
+BUDGET = 8192
+Row = dict[str, str]
+
+
+@cache
+def _shape(model: str) -> Shape:
+    return model_shape(json.loads((DATA / "models" / f"{model}.json").read_text()))
+
+
+def measurements() -> list[Row]:
+    return list(csv.DictReader((DATA / "gpu/aiconfigurator.csv").read_text().splitlines()))
+
+
+def tpot_ratio(row: Row, rounds: int = 10) -> float:
+    """Predicted over measured. A cap of `concurrency` on requests that all wait from the start is a closed loop."""
+    shape, users = _shape(row["model"]), int(row["concurrency"])
+    types = quantization(shape.quantization, row["weights"], row["kv"])
+    profile = Deployment(shape, types, gpu_name(row["gpu"]), int(row["tp"]), row["ep"] != "1").profile()
+    shares = np.random.default_rng(0).uniform(float(row["shortest"]), 1, (2, rounds * users))
+    prompt, output = (shares * [[int(row["prompt_tokens"])], [int(row["output_tokens"])]]).astype(np.int64)
+    load = Workload(np.zeros(len(prompt)), prompt, output, np.zeros_like(prompt))
+    return simulate(profile, load, one_pool(Knobs(BUDGET, users))).quantile("tpot", 0.5) * 1e3 / float(row["tpot_ms"])
+
+
+def main(models: list[str]) -> None:
+    groups = defaultdict(list)
+    for row in measurements():
+        if row["model"] in models or not models:
+            ratio = tpot_ratio(row)
+            for key in ((row["model"], row["gpu"]), (row["model"], "all"), ("~all", row["gpu"]), ("~all", "all")):
+                groups[key].append(ratio)
+    print("| model | GPU | points | median error | median bias | measured / predicted, 5% to 95% |")
+    for (model, gpu), found in sorted(groups.items()):
+        ratios = np.array(found)
+        low, high = np.quantile(1 / ratios, [0.05, 0.95])
+        cells = f"{np.median(abs(ratios - 1)):.1%} | {np.median(ratios) - 1:+.0%} | {low:.2f} to {high:.2f}"
+        print(f"| {model.lstrip('~')} | {gpu} | {len(ratios)} | {cells} |")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

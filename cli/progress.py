@@ -1,0 +1,19 @@
+"""Progress bars, on stderr, and only where someone is watching."""
+
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
+
+from rich.console import Console
+from rich.progress import Progress
+
+T = TypeVar("T")
+
+
+def progress() -> Progress:
+    console = Console(stderr=True)
+    return Progress(console=console, transient=True, disable=not console.is_terminal, redirect_stdout=False)
+
+
+def tracked(items: Sequence[T], description: str) -> Iterator[T]:
+    with progress() as bar:
+        yield from bar.track(items, description=description)

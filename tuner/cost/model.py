@@ -1,0 +1,226 @@
+"""A model's shape, from its Hugging Face config.json."""
+
+import re
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from phasetune.errors import InputError
+
+MAX_LAYERS = 1000
+_GEMMA = {"tie_word_embeddings": True, "head_dim": 256, "vocab_size": 256_000}
+_GEMMA_3 = _GEMMA | {"vocab_size": 262_208, "sliding_window": 4096, "sliding_window_pattern": 6}
+_DELTA_NET = {"full_attention_interval": 4, "head_dim": 256, "attn_output_gate": True}
+_LLAMA_4 = {"attention_chunk_size": 8192, "no_rope_layer_interval": 4, "n_shared_experts": 1, "vocab_size": 202_048}
+# What a family's code assumes where its config is silent.
+FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
+    "cohere": {"tie_word_embeddings": True},
+    "cohere2": {"tie_word_embeddings": True, "sliding_window_pattern": 4},
+    "gemma": _GEMMA,
+    "gemma2": _GEMMA | {"sliding_window": 4096, "sliding_window_pattern": 2},
+    "gemma3": _GEMMA_3 | {"num_attention_heads": 8, "num_key_value_heads": 4},
+    "gpt_oss": {"sliding_window": 128, "sliding_window_pattern": 2},
+    "llama4": _LLAMA_4 | {"intermediate_size_mlp": 16384},
+    "qwen2": {"use_sliding_window": False},
+    "qwen3_5": _DELTA_NET,
+    "qwen3_5_moe": _DELTA_NET,
+    "qwen3_next": _DELTA_NET,
+}
+# Fields that change memory or cost in ways that nothing here follows.
+UNKNOWN_PARTS = {
+    r"mamba_(?!ssm_dtype).*|ssm_.*|state_size|hybrid_override_pattern|layers_block_type": "Mamba layers",
+    r"linear_attn_config|layer_group_size|conv_L_cache": "linear layers other than gated DeltaNet",
+    r"block_configs|per_layer_config|(num_)?global_(head_dim|key_value_heads)|swa_.*": "layers of differing shapes",
+    r"num_kv_shared_layers|use_cla": "a KV cache that layers share",
+    r"hidden_size_per_layer_input": "embeddings for each layer",
+    r"compress_ratios?|sparse_attention_config": "compressed or block-sparse attention",
+    r"is_encoder_decoder|cross_attention_layers": "cross-attention",
+    r"moe_latent_size|zero_expert_num|moe_layers_enum|ffn_config": "this kind of experts",
+}
+
+
+class Attention(NamedTuple):
+    """All the layers that mix tokens in one way. Sizes are of one layer."""
+
+    layers: tuple[int, ...]
+    parameters: float
+    kv_heads: int = 1
+    """They are split among GPUs, down to one each."""
+    kv_values: int = 0
+    """Cached for each token and KV head."""
+    pair_flops: float = 0.0
+    """For a query and a key of a prefill, over all heads."""
+    read_flops: float = 0.0
+    """The same in a decode."""
+    window: int = 0
+    """The most tokens that a query reads, or 0 for all."""
+    index_bytes: int = 0
+    """Cached for each token by sparse attention, which keeps all tokens and searches them for its window."""
+    state_bytes: int = 0
+    """Kept for each request by a linear layer."""
+
+
+class Experts(NamedTuple):
+    layers: tuple[int, ...] = ()
+    routed: int = 0
+    active: int = 0
+    parameters: float = 0.0
+    """Of one expert."""
+    shared_parameters: float = 0.0
+
+
+@dataclass(frozen=True)
+class Shape:
+    layers: int
+    hidden: int
+    heads: int
+    vocabulary: int
+    longest: int
+    """The tokens that vLLM allows a request by default."""
+    tied: bool
+    attention: tuple[Attention, ...]
+    dense_layers: tuple[int, ...]
+    dense_parameters: float
+    experts: Experts
+    encoder_parameters: float
+    """Of a vision tower, which takes memory but no time for text."""
+    quantization: Any
+
+
+class _Config(dict[str, Any]):
+    def number(self, *names: str, default: int | None = None) -> int:
+        name = next((name for name in names if self.get(name)), names[0])
+        value = self.get(name) or default
+        if type(value) is not int or not 0 <= value < 10**8:
+            raise InputError(f"the model config has no whole number {name}; is it a transformer's config.json?")
+        return value
+
+    def each_layer(self, name: str, layers: int) -> list[Any]:
+        values = self.get(name) or []
+        if not isinstance(values, list) or 0 < len(values) < layers:
+            raise InputError(f"the model config's {name} does not list its {layers} layers")
+        return values[: layers or None]
+
+
+def model_shape(document: Any) -> Shape:
+    if not isinstance(document, dict):
+        raise InputError("the model config is not a JSON object")
+    nested = (document.get(name) for name in ("text_config", "llm_config", "language_config"))
+    stated = document | next((each for each in nested if isinstance(each, dict)), {})
+    family = str(stated.get("model_type")).removesuffix("_text")
+    config = _Config(FAMILY_DEFAULTS.get(family, {}) | stated)
+    for pattern, what in UNKNOWN_PARTS.items():
+        if name := next((name for name, value in config.items() if value and re.fullmatch(pattern, name)), None):
+            raise _unknown(f"{what} ({name})")
+    layers, hidden = config.number("num_hidden_layers", "n_layer"), config.number("hidden_size", "n_embed", "n_embd")
+    if layers > MAX_LAYERS:
+        raise InputError(f"the model config has {layers:,} layers; is num_hidden_layers right?")
+    heads, kinds = config.number("num_attention_heads", "n_head"), _layer_kinds(config, layers)
+    experts = _experts(config, layers, hidden)
+    # Models that state a feed-forward width are gated, with three matrices; older ones have two, four times as wide.
+    width = config.number("intermediate_size_mlp", "intermediate_size", default=0)
+    return Shape(
+        layers=layers,
+        hidden=hidden,
+        heads=heads,
+        vocabulary=config.number("vocab_size"),
+        longest=config.number("max_position_embeddings", default=0),
+        tied=bool(config.get("tie_word_embeddings", not width and not experts.routed)),
+        attention=tuple(
+            _attention(config, kind, tuple(i for i in range(layers) if kinds[i] == kind), hidden, heads)
+            for kind in dict.fromkeys(kinds)
+        ),
+        dense_layers=tuple(i for i in range(layers) if i not in experts.layers),
+        dense_parameters=3 * hidden * width or 8 * hidden * hidden,
+        experts=experts,
+        encoder_parameters=_encoder(document.get("vision_config")),
+        quantization=config.get("quantization_config") or document.get("quantization_config"),
+    )
+
+
+def _unknown(what: str) -> InputError:
+    return InputError(f"the model has {what}, which phasetune cannot estimate; calibrate on a running engine instead")
+
+
+def _layer_kinds(config: _Config, layers: int) -> list[str]:
+    if set(map(str, config.each_layer("attn_type_list", layers))) - {"1"}:
+        raise _unknown("lightning attention (attn_type_list)")
+    if kinds := config.each_layer("layer_types", layers):
+        return [str(kind).removesuffix("_attention") for kind in kinds]
+    if config.get("linear_num_value_heads"):
+        kind, period = "linear", config.number("full_attention_interval")
+    elif config.get("attention_chunk_size"):
+        kind, period = "chunked", config.number("no_rope_layer_interval", default=0)
+    elif config.get("sliding_window") and config.get("use_sliding_window", True):
+        kind, period = "sliding", config.number("sliding_window_pattern", "_sliding_window_pattern", default=0)
+    else:
+        return ["full"] * layers
+    first = config.number("max_window_layers", default=0)
+    return ["full" if i < first or (period and (i + 1) % period == 0) else kind for i in range(layers)]
+
+
+def _attention(config: _Config, kind: str, layers: tuple[int, ...], hidden: int, heads: int) -> Attention:
+    if kind == "linear":
+        return _delta_net(config, layers, hidden)
+    if config.get("kv_lora_rank") and kind in ("full", "indexed"):
+        return _latent(config, layers, hidden, heads)
+    windows = {"full": None, "sliding": "sliding_window", "chunked": "attention_chunk_size"}
+    if kind not in windows:
+        raise _unknown(f"layers of type {kind!r} (layer_types)")
+    size = config.number("head_dim", default=hidden // heads)
+    kv_heads = config.number("num_key_value_heads", "num_kv_heads", default=1 if config.get("multi_query") else heads)
+    parameters = hidden * size * (heads * (2 + bool(config.get("attn_output_gate"))) + 2 * kv_heads)
+    window = config.number(name) if (name := windows[kind]) else 0
+    return Attention(layers, parameters, kv_heads, 2 * size, 4 * heads * size, 4 * heads * size, window)
+
+
+def _latent(config: _Config, layers: tuple[int, ...], hidden: int, heads: int) -> Attention:
+    """A decode runs every head against the one latent vector. A prefill expands it first."""
+    latent, rope, plain, value = map(
+        config.number, ("kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim")
+    )
+    rank, query = config.number("q_lora_rank", default=0), heads * (plain + rope)
+    parameters = rank * (hidden + query) or hidden * query
+    parameters += hidden * (latent + rope) + latent * heads * (plain + value) + heads * value * hidden
+    window = config.number("index_topk", default=0)
+    # The index holds an 8-bit key and its 32-bit scale.
+    index = config.number("index_head_dim") + 4 if window else 0
+    flops = 2 * (query + heads * value), 2 * heads * (2 * latent + rope)
+    return Attention(layers, parameters, 1, latent + rope, *flops, window, index)
+
+
+def _delta_net(config: _Config, layers: tuple[int, ...], hidden: int) -> Attention:
+    key_size, key_heads = config.number("linear_key_head_dim"), config.number("linear_num_key_heads")
+    keys, values = (
+        key_size * key_heads,
+        config.number("linear_value_head_dim") * config.number("linear_num_value_heads"),
+    )
+    recurrent = values * key_size * (4 if config.get("mamba_ssm_dtype") == "float32" else 2)
+    convolution = 2 * (2 * keys + values) * (config.number("linear_conv_kernel_dim", default=4) - 1)
+    return Attention(layers, hidden * (2 * keys + 3 * values), key_heads, state_bytes=recurrent + convolution)
+
+
+def _experts(config: _Config, layers: int, hidden: int) -> Experts:
+    count = config.number("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts", default=0)
+    if count <= 1:
+        hints = (name for name, value in config.items() if value and re.search("expert|^moe_", name))
+        if not count and (name := next(hints, None)):
+            raise _unknown(f"experts of an unstated number ({name})")
+        return Experts()
+    active = config.number("num_experts_per_tok", "experts_per_token", "num_experts_per_token", "moe_k", "moe_topk")
+    width = config.number("moe_intermediate_size", "intermediate_size")
+    shared = width * config.number("n_shared_experts", "num_shared_experts", "moe_num_shared_experts", default=0)
+    shared = config.number("shared_expert_intermediate_size", "shared_intermediate_size", default=shared)
+    if kinds := config.each_layer("mlp_layer_types", layers):
+        sparse = [i for i, kind in enumerate(kinds) if kind != "dense"]
+    else:
+        first = config.number("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index", default=0)
+        step = config.number("decoder_sparse_step", "interleave_moe_layer_step", "moe_layer_freq", default=1)
+        dense = config.each_layer("mlp_only_layers", 0)
+        sparse = [i for i in range(first, layers) if (i + 1) % step == 0 and i not in dense]
+    return Experts(tuple(sparse), count, min(active, count), 3 * hidden * width, 3 * hidden * shared)
+
+
+def _encoder(vision: Any) -> float:
+    config = _Config(vision if isinstance(vision, dict) else {})
+    hidden, layers = config.number("hidden_size", default=0), config.number("num_hidden_layers", "depth", default=0)
+    return layers * hidden * (4 * hidden + 2 * config.number("intermediate_size", default=4 * hidden))
