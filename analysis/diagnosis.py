@@ -1,236 +1,251 @@
-"""Why objectives are missed, ranked by the objective that is missed worst."""
+"""Why objectives are missed. Each engine and rank is examined alone, and then the causes are ranked."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from statistics import median
+from typing import NamedTuple
 
+from phasetune.analysis.advice import MOVES, Adviser
+from phasetune.analysis.causes import Case, Examination, Reasons, admission, backlog_of
 from phasetune.analysis.pairs import Service
-from phasetune.analysis.symptoms import Symptoms
-from phasetune.analysis.verdict import HUNG_SECONDS, Check, Verdict, hung_seconds, judge
+from phasetune.analysis.symptoms import Launch, Symptoms, symptoms_of
+from phasetune.analysis.unserved import backlog, lost, queues
+from phasetune.analysis.verdict import MAX_UNBOUNDED_WAIT_SECONDS, WAITING_PHASES, Check, Verdict, hangs, judge
 from phasetune.slo import Objective
 from phasetune.units import format_duration as took
 
 MIN_REQUESTS = 20
-# Beyond these a GPU is busy computing, and a higher budget or a larger batch adds little throughput.
-EFFICIENT_BUDGET, EFFICIENT_BATCH = 1024, 192
-# Up to this budget a step costs about as much as reading the weights, on any GPU.
-WASTEFUL_BUDGET = 256
 SLOW_REPLICA_FACTOR = 1.3
-
-NEXT_STEPS = {
-    "prefill-stalls-decode": "Lower the token budget (--max-num-batched-tokens), to cut prompts into smaller chunks.",
-    "batch-cap": "Raise the batch cap (--max-num-seqs); add a replica if TPOT has no room for a larger batch.",
-    "kv-cache-full": "Give the KV cache room (--kv-cache-dtype fp8, --gpu-memory-utilization), or add a replica.",
-    "budget-starves-prefill": "Raise the token budget (--max-num-batched-tokens); steps have time to spare.",
-    "long-prompts": "Shorten or cache the prompts, raise tensor parallelism, or give long prompts their own SLO.",
-    "slow-decode": "Decode fewer requests per replica, or use a faster GPU, quantisation or speculation.",
-    "front-end": "Give the API server more CPU or more processes (--api-server-count).",
-    "lora-slots": "Raise --max-loras, or route each adapter to fewer replicas.",
-    "slow-replica": "Check its GPU for throttling and its node for neighbours, then replace the pod.",
-    "prefill-pool-short": "Add a prefill replica, or move one over from the decode pool.",
-    "decode-pool-short": "Add a decode replica; if that pool is idle, check the KV transfer link.",
-    "overload": "Add replicas or shed load; no knob adds enough capacity.",
-    "healthy": "Nothing to fix. `phasetune plan` tells whether fewer GPUs would do.",
-    "too-little-data": "Look at a longer or busier stretch, or send spans for the phases that are missing.",
-}
+VAGUE = ("queueing", "unexplained")
+_ANY_WAIT = Objective("queue", 0.95, MAX_UNBOUNDED_WAIT_SECONDS)
 
 
 @dataclass(frozen=True)
 class Finding:
     cause: str
     evidence: str
-    advice: str = ""
-
-    @property
-    def next(self) -> str:
-        return self.advice or NEXT_STEPS[self.cause]
+    next: str
+    engines: tuple[str, ...] = ()
+    """The engines and ranks that show the cause, the worst first."""
 
 
-Reasons = Iterator[tuple[str, str]]
-"""Causes with their evidence, the likeliest first."""
+class _Sign(NamedTuple):
+    cause: str
+    evidence: str
+    engine: Symptoms
+
+
+def default_objectives(service: Service) -> list[Objective]:
+    """A queue of over a second and gaps of five times the usual count as trouble."""
+    gaps = service.phases.get("itl")
+    usual = gaps.quantile(0.5).value if gaps else 0.0
+    return [Objective("queue", 0.95, 1.0), *([Objective("itl", 0.99, 5 * usual)] if usual else [])]
 
 
 def diagnose(
-    objectives: Sequence[Objective], service: Service, budget: int | None = None, cap: int | None = None
+    objectives: Sequence[Objective],
+    service: Service,
+    budget: int | None = None,
+    cap: int | None = None,
+    verdict: Verdict | None = None,
 ) -> list[Finding]:
-    """Without objectives, a queue of over a second and gaps of five times the usual count as trouble."""
-    front, back = Symptoms(service.entry, budget, cap), Symptoms(service.exit, budget, cap)
-    if not objectives:
-        objectives = [Objective("queue", 0.95, 1.0)]
-        objectives += [Objective("itl", 0.99, 5 * usual)] if (usual := back.at("itl", 0.5)) else []
-    verdict = judge(objectives, service)
-    case = _Case(service, verdict, front, back)
-    found: dict[str, str] = {}
-    for cause, evidence in case.reasons():
-        found.setdefault(cause, evidence)
-    if found:
-        return [Finding(cause, evidence) for cause, evidence in found.items()]
+    """`verdict` saves judging again."""
+    objectives = objectives or default_objectives(service)
+    verdict = verdict or judge(objectives, service)
+    missed = [c for c in verdict.checks if c.ratio > 1 and (c.status == "broken" or c.count >= MIN_REQUESTS)]
+    signs = []
+    if missed or verdict.faults or verdict.doubts:
+        signs = list(_Inquiry(service, verdict, Launch(budget, cap)).signs(sorted(missed, key=lambda c: -c.ratio)))
+    return _summary(signs, objectives, service) or [_all_clear(verdict, service)]
+
+
+def _summary(signs: list[_Sign], objectives: Sequence[Objective], service: Service) -> list[Finding]:
+    """One finding for each cause. Of two that would move a knob in opposite ways, the later gives way."""
+    by_cause: dict[str, list[_Sign]] = {}
+    directions: dict[str, int] = {}
+    explained = {sign.engine.name for sign in signs if sign.cause not in VAGUE}
+    for sign in signs:
+        knob, way = MOVES.get(sign.cause, (sign.cause, 0))
+        if directions.setdefault(knob, way) == way and not (sign.cause in VAGUE and sign.engine.name in explained):
+            by_cause.setdefault(sign.cause, []).append(sign)
+    several = sum(len(engine.ranks) or 1 for engine in service.engines) > 1
+    adviser = Adviser(objectives, {cause: found[0].engine for cause, found in by_cause.items()}, len(service.entry))
+    findings = []
+    for cause, found in by_cause.items():
+        _, evidence, engine = found[0]
+        evidence += f" (on {engine.name})" if several and engine.name not in evidence else ""
+        names = tuple(dict.fromkeys(sign.engine.name for sign in found if sign.engine.name))
+        findings.append(Finding(cause, evidence, adviser.next_step(cause), names))
+    return findings
+
+
+def _all_clear(verdict: Verdict, service: Service) -> Finding:
     requests = max((service.phases[p].count for p in ("ttft", "e2e") if p in service.phases), default=0)
-    if requests < MIN_REQUESTS or not any(check.estimate for check in verdict.checks):
-        return [Finding("too-little-data", f"{requests:.0f} requests were seen; {verdict}")]
-    unjudged = " and ".join(check.objective.name for check in verdict.checks if check.status == "unknown")
-    advice = (
-        f"Nothing seen is wrong, but this evidence cannot judge {unjudged}: add scrapes, spans or the live scheduler."
-    )
-    return [Finding("healthy", "; ".join(map(str, verdict.checks)), advice if unjudged else "")]
-
-
-@dataclass(frozen=True)
-class _Case:
-    service: Service
-    verdict: Verdict
-    front: Symptoms
-    back: Symptoms
-
-    def reasons(self) -> Reasons:
-        for engine in self.service.engines:
-            if (seconds := hung_seconds(engine)) >= HUNG_SECONDS:
-                yield "slow-replica", f"{engine.name} has held requests for {took(seconds)} without a token"
-        missed = [c for c in self.verdict.checks if c.ratio > 1 and (c.status == "broken" or c.count >= MIN_REQUESTS)]
-        if missed:
-            yield from self._slow_replicas(self.back, "tpot")
-            yield from self._slow_replicas(self.front, "prefill") if self.service.split else ()
-        for check in sorted(missed, key=lambda check: -check.ratio):
-            for cause, evidence in self._explain(check):
-                yield cause, f"{check}: {evidence}"
-        if self.verdict.faults and self.front.queued and self.front.whole.total("output_tokens") != 0:
-            for cause, evidence in self._waiting(self.front, 0.95):
-                yield cause, f"{self.verdict.faults[-1]}: {evidence}"
-
-    def _explain(self, check: Check) -> Reasons:
-        phase, q, _ = check.objective
-        if check.status == "broken" and (check.estimate is None or check.estimate.value <= check.objective.target):
-            yield "overload", "the requests that were served were on time"
-        elif phase in ("tpot", "itl"):
-            yield from self._decoding(phase, q, check.objective.target)
-        elif phase == "queue":
-            yield from self._waiting(self.front, q)
-        elif phase == "e2e" and self.back.at("decode", q) > self.front.at("ttft", q):
-            yield from self._decoding("tpot", q, self.back.at("tpot", q) / check.ratio)
-        else:
-            yield from self._first_token(q)
-
-    def _slow_replicas(self, pool: Symptoms, phase: str) -> Reasons:
-        paces = {}
-        for engine in pool.engines:
-            found = engine.distribution(phase) or engine.distribution("itl")
-            if found and found.count >= 2 * MIN_REQUESTS:
-                # Its fastest requests show the GPU; the rest also show which prompts it happened to get.
-                fast = found.quantile(0.1)
-                gaps = engine.distribution("itl")
-                quiet = fast if fast.precise or not gaps else gaps.quantile(0.1)
-                paces[engine.name] = quiet.value, found.count
-        for name, (pace, served) in paces.items():
-            others = [figures for other, figures in paces.items() if other != name]
-            if not others:
-                return
-            usual, usually_served = map(median, zip(*others, strict=True))
-            if pace > SLOW_REPLICA_FACTOR * usual and served <= 1.15 * usually_served:
-                yield (
-                    "slow-replica",
-                    f"{name} takes {took(pace)} where its peers take {took(usual)}, under no more load",
-                )
-
-    def _first_token(self, q: float) -> Reasons:
-        pool = self.front
-        parts = {"queue": pool.at("queue", q), "prefill": pool.at("prefill", q), "front end": pool.front_end(q)}
-        if self.service.split and "handover" in self.service.phases:
-            parts["handover"] = self.service.phases["handover"].quantile(q).value
-        largest = max(parts.values())
-        if not largest:  # This engine does not split TTFT.
-            yield from self._waiting(pool, q) if pool.queued else self._prefilling(q)
-            return
-        for part in sorted((part for part in parts if parts[part] >= largest / 3), key=lambda part: -parts[part]):
-            if part == "queue":
-                yield from self._waiting(pool, q)
-            elif part == "prefill":
-                yield from self._prefilling(q)
-            elif part == "handover":
-                yield "decode-pool-short", f"the hand-over takes {took(parts[part])}; {_backlog(self.back)}"
-                yield from self._admission(self.back)
-            else:
-                yield "front-end", f"{took(parts[part])} pass outside the engine's queue and prefill"
-
-    def _admission(self, pool: Symptoms) -> Reasons:
-        """Limits that kept waiting requests out of the batch."""
-        kv = f"the KV cache is full, with {pool.preemptions:.0f} preemptions"
-        limits = [
-            (pool.waiting_on_lora, "lora-slots", "every LoRA slot is taken by another adapter"),
-            (pool.waiting_at_cap, "batch-cap", f"the batch stands at {pool.cap or round(pool.peak_running)} requests"),
-            (pool.waiting_on_kv, "kv-cache-full", kv),
-        ]
-        if not pool.waiting_at_cap:
-            limits.append((pool.waiting_at_token_plateau, "kv-cache-full", "the batch holds the same number of tokens"))
-        for share, cause, evidence in sorted(limits, key=lambda limit: -limit[0]):
-            if share >= 0.4:
-                yield cause, f"during {share:.0%} of the waiting, {evidence}"
-        if pool.preemptions >= max(3, 0.02 * (pool.whole.total("finished") or 0)):
-            yield "kv-cache-full", kv
-
-    def _waiting(self, pool: Symptoms, q: float) -> Reasons:
-        limits = list(self._admission(pool))
-        if self.service.split:
-            # A prefill engine's batch is as many prompts as fill its budget, which is no plateau at a cap.
-            yield from (limit for limit in limits if pool.cap or limit[0] != "batch-cap")
-            yield "prefill-pool-short", _backlog(pool)
-        elif limits:
-            if self._saturated():
-                yield "overload", f"{_backlog(pool)}, and the batch is already as large as decoding allows"
-            yield from limits
-        elif self._starved() and (pool.standing_queue or (pool.step_tokens or 0) <= WASTEFUL_BUDGET):
-            yield "budget-starves-prefill", self._starvation()
-        elif not pool.standing_queue and pool.at("prefill", q) >= pool.at("queue", q) / 3:
-            yield "long-prompts", f"requests wait behind prompts of {pool.at('prompt_length', q):,.0f} tokens"
-        elif not pool.queued:
-            yield "overload", "requests queue at times, but no scrape caught the queue to show which limit held them"
-        else:
-            yield "overload", f"{_backlog(pool)}, and neither the cap nor the KV cache holds them back"
-
-    def _prefilling(self, q: float) -> Reasons:
-        pool, tokens = self.front, self.front.at("prompt_length", q)
-        if self._starved() and (pool.step_tokens or tokens) <= min(WASTEFUL_BUDGET, tokens / 4):
-            yield "budget-starves-prefill", self._starvation()
-        elif self._saturated() or (pool.standing_queue and self.service.split):
-            yield "prefill-pool-short" if self.service.split else "overload", _backlog(pool)
-        else:
-            yield "long-prompts", f"prompts of {tokens:,.0f} tokens take {took(pool.at('prefill', q))} to prefill"
-
-    def _decoding(self, phase: str, q: float, target: float) -> Reasons:
-        pool = self.back
-        quiet, slow = pool.quiet_step, pool.at(phase, q)
-        batch = f"a step without prefill takes {took(quiet)}, with {pool.mean_running:.0f} requests running"
-        if self.service.split:
-            yield "decode-pool-short" if pool.mean_running >= 4 else "slow-decode", batch
-            return
-        if self._saturated():
-            yield "overload", _backlog(pool)
-        gaps = pool.phases[phase].count if phase in pool.phases else 0
-        if pool.preemptions >= max(3, (1 - q) * gaps):
-            yield "kv-cache-full", f"requests were preempted in mid-answer {pool.preemptions:.0f} times"
-        if quiet > 0.9 * target or slow < 1.4 * quiet:
-            yield "slow-decode", batch
-        if slow >= 1.4 * quiet:
-            budget = f" under a budget of {pool.budget}" if pool.budget else ""
-            yield "prefill-stalls-decode", f"steps without prefill take {took(quiet)}; prompts stretch the rest{budget}"
-
-    def _saturated(self) -> bool:
-        """A queue stands while the batch is as large as makes sense."""
-        slow = any(check.objective.phase == "tpot" and check.ratio > 1 for check in self.verdict.checks)
-        return self.front.standing_queue and (slow or self.front.mean_running >= EFFICIENT_BATCH)
-
-    def _starved(self) -> bool:
-        tokens = self.front.step_tokens
-        targets = [check.objective.target for check in self.verdict.checks if check.objective.phase in ("tpot", "itl")]
-        has_time = 0 < self.front.full_step < 0.6 * min(targets, default=0.06)
-        return tokens is not None and (tokens <= WASTEFUL_BUDGET or (tokens <= EFFICIENT_BUDGET and has_time))
-
-    def _starvation(self) -> str:
-        pool = self.front
-        return (
-            f"a step holds {pool.step_tokens:.0f} tokens, {pool.mean_running:.0f} of them decodes, "
-            f"and takes only {took(pool.full_step)}"
+    if verdict.doubts or verdict.faults:
+        return Finding(
+            "too-little-data", str(verdict), "Watch the engines themselves under the full load: --watch 60s."
         )
+    if max((check.count for check in verdict.checks), default=0) < MIN_REQUESTS or 0 < requests < MIN_REQUESTS:
+        advice = (
+            f"Look at a stretch with {MIN_REQUESTS} requests or more, or send spans for the phases that are missing."
+        )
+        return Finding("too-little-data", f"{requests:.0f} requests were timed; {verdict}", advice)
+    advice = "Nothing to fix. `phasetune plan` tells whether fewer GPUs would do."
+    if unjudged := " and ".join(check.objective.name for check in verdict.checks if check.status == "unknown"):
+        advice = f"This evidence cannot judge {unjudged}: add scrapes, spans or the live scheduler."
+    elif service.since_start:
+        advice = "These are totals since the engine's start. For the present, use --watch 30s or 2 scrapes."
+    return Finding("healthy", "; ".join(map(str, verdict.checks)), advice)
 
 
-def _backlog(pool: Symptoms) -> str:
-    return f"up to {pool.peak_waiting:.0f} requests wait with {pool.mean_running:.0f} running"
+class _Inquiry:
+    def __init__(self, service: Service, verdict: Verdict, launch: Launch) -> None:
+        self.service, self.verdict, self.launch = service, verdict, launch
+        self.case = Case(verdict, service.split)
+        self.front = symptoms_of(service.entry, launch)
+        self.back = symptoms_of(service.exit, launch) if service.split else self.front
+        self.sick: set[str] = set()
+        """Replicas that are themselves at fault. What else they show follows from that."""
+
+    def signs(self, missed: list[Check]) -> Iterator[_Sign]:
+        by_name = {each.name: each for each in (*self.front, *self.back)}
+        bad = [
+            _Sign("slow-replica", text, by_name.get(part.name) or Symptoms(part, self.launch))
+            for engine in self.service.engines
+            for part, text, sure in hangs(engine)
+            if sure
+        ]
+        if missed:
+            bad += _slow_replicas(self.back, "tpot")
+            bad += _slow_replicas(self.front, "prefill") if self.service.split else ()
+        self.sick = {sign.engine.name for sign in bad}
+        yield from bad
+        for check in missed:
+            bare = replace(check, note="")
+            yield from (sign._replace(evidence=f"{bare}: {sign.evidence}") for sign in self._explain(check))
+        if self.verdict.faults or self.verdict.doubts:
+            waits = [each.objective for each in self.verdict.checks if each.objective.phase in WAITING_PHASES]
+            yield from self._still_waiting(min(waits, key=lambda each: each.target, default=_ANY_WAIT), not waits)
+        if self.verdict.faults and not self.verdict.counts_losses:
+            yield from self._losses()
+
+    def _explain(self, check: Check) -> Iterator[_Sign]:
+        objective = check.objective
+        phase, q, target = objective
+        served = self.service.phases.get(phase)
+        if phase != "itl" and (served is None or served.quantile(q).value <= target):
+            # The requests that were served were on time, so the others break the objective.
+            yield from self._still_waiting(objective, False) if phase in WAITING_PHASES else ()
+            yield from self._losses()
+            return
+        decode, ttft = (self.service.phases.get(each) for each in ("decode", "ttft"))
+        if phase == "e2e" and decode and ttft and decode.quantile(q).value > ttft.quantile(q).value:
+            tpot = self.service.phases.get("tpot") or decode
+            objective = Objective("tpot", q, tpot.quantile(q).value / check.ratio)
+        if objective.phase in ("tpot", "itl"):
+            yield from self._examine(self._over(self.back, objective), lambda each: each.decoding(objective))
+        elif phase == "queue":
+            yield from self._examine(self._over(self.front, objective), lambda each: each.waiting(objective))
+        else:
+            yield from self._first_token(objective)
+        if phase != "itl" and self.service.lost.total > (1 - q) * served.count:  # type: ignore[union-attr]
+            yield from self._losses()
+
+    def _first_token(self, objective: Objective) -> Iterator[_Sign]:
+        q, phases = objective.quantile, self.service.phases
+        own = max((phases[each].quantile(q).value for each in ("queue", "prefill") if each in phases), default=0.0)
+        handover = phases["handover"].quantile(q).value if self.service.split and "handover" in phases else 0.0
+        behind = []
+        if handover and handover >= own / 3:
+            engine = max(self.back, key=lambda each: each.peak_waiting)
+            behind = [_Sign("decode-pool-short", f"the hand-over takes {took(handover)}; {backlog_of(engine)}", engine)]
+            behind += [_Sign(*reason, engine) for reason in admission(engine)]
+        ahead = []
+        if own >= handover / 3:
+            ahead = self._examine(self._over(self.front, objective), lambda each: each.first_token(objective))
+        yield from behind + ahead if handover > own else ahead + behind
+
+    def _over(self, pool: list[Symptoms], objective: Objective) -> list[Symptoms]:
+        """The engines that miss the objective by themselves, or else the nearest. The worst comes first."""
+        phase, q, target = objective
+        ranked = sorted(pool, key=lambda each: (-each.at(phase, q), -each.peak_waiting))
+        over = [each for each in ranked if each.at(phase, q) > target] or ranked[:1]
+        # SGLang's ranks share their latencies, and only their queues tell them apart.
+        return [each for each in over if each.queued or not each.shares_latencies] or over
+
+    def _still_waiting(self, objective: Objective, on_average: bool) -> list[_Sign]:
+        parts = [part for engine in self.service.engines for part in queues(engine)]
+        behind = [part.name for part in parts if any(backlog(part, objective.target)[1:])]
+        pool = [each for each in {*self.front, *self.back} if each.queued]
+        suspects = [each for each in pool if on_average or each.name in behind or each.endpoint in behind]
+        suspects.sort(key=lambda each: (-each.peak_waiting, each.name))
+        decoders = [each for each in suspects if each not in self.front]
+        signs = [_Sign("decode-pool-short", backlog_of(each), each) for each in decoders if each.name not in self.sick]
+        return self._examine([each for each in suspects if each in self.front], lambda e: e.waiting(objective)) + signs
+
+    def _examine(self, suspects: list[Symptoms], reasons: Callable[[Examination], Reasons]) -> list[_Sign]:
+        """What most suspects show first comes first."""
+        suspects = _with_shared_cap([each for each in suspects if each.name not in self.sick])
+        found = [[_Sign(*reason, each) for reason in reasons(Examination(self.case, each))] for each in suspects]
+        votes: dict[str, float] = {}
+        for signs in found:
+            for place, sign in enumerate(signs):
+                votes[sign.cause] = votes.get(sign.cause, 0.0) + 0.5**place * (0.1 if sign.cause in VAGUE else 1)
+        ranked = sorted((sign for signs in found for sign in signs), key=lambda sign: -votes[sign.cause])
+        if uneven := _uneven(suspects, [each for each in self.front if each.name not in self.sick]):
+            ranked = [sign for sign in ranked if sign.cause != "overload"] + [uneven]
+        return ranked
+
+    def _losses(self) -> Iterator[_Sign]:
+        by_name = {each.endpoint: each for each in (*self.front, *self.back)}
+        losses = [(lost([engine], engine.requests), engine) for engine in self.service.engines]
+        for loss, engine in sorted(losses, key=lambda pair: -pair[0].total):
+            if not loss.total or engine.name in self.sick:
+                continue
+            seen = by_name[engine.name] if not engine.ranks else Symptoms(engine, self.launch)
+            # Clients that give up behind a standing queue are one more sign of it.
+            causes = {"overload": loss.refused, "request-errors": loss.failed}
+            causes["overload" if seen.standing_queue else "client-hang-ups"] = (
+                loss.abandoned + loss.refused * seen.standing_queue
+            )
+            for cause in sorted(causes, key=lambda cause: -causes[cause]):
+                if causes[cause] >= loss.total / 4:
+                    yield _Sign(cause, str(loss) + (f"; {backlog_of(seen)}" if seen.moments else ""), seen)
+
+
+def _with_shared_cap(suspects: list[Symptoms]) -> list[Symptoms]:
+    """Too few sightings of each engine can still show a plateau that all of them share."""
+    if (
+        len(suspects) < 2
+        or suspects[0].cap
+        or not (cap := Symptoms.plateau([m for each in suspects for m in each.moments]))
+    ):
+        return suspects
+    return [replace(each, launch=each.launch._replace(cap=round(cap))) for each in suspects]
+
+
+def _uneven(suspects: list[Symptoms], pool: list[Symptoms]) -> _Sign | None:
+    """A queue stands on some engines while others have none, and far less to do."""
+    crowded = [each for each in suspects if each.standing_queue]
+    least = min((each.mean_running for each in crowded), default=0.0)
+    idle = [each for each in pool if each.moments and each.peak_waiting < 2 and each.mean_running < least / 2]
+    if not idle:
+        return None
+    rest = f"{len(idle)} of {len(pool)} engines run {median(each.mean_running for each in idle):.0f} and have no queue"
+    return _Sign("uneven-load", f"on {crowded[0].name} {backlog_of(crowded[0])}, while {rest}", crowded[0])
+
+
+def _slow_replicas(pool: Iterable[Symptoms], phase: str) -> Iterator[_Sign]:
+    paces = []
+    for engine in pool:
+        found, gaps = engine.phases.get(phase) or engine.phases.get("itl"), engine.phases.get("itl")
+        if found and found.count >= 2 * MIN_REQUESTS and not engine.shares_latencies:
+            # Its fastest requests show the GPU; the rest also show which prompts it happened to get.
+            fast = found.quantile(0.1)
+            paces.append((engine, fast if fast.precise or not gaps else gaps.quantile(0.1), found.count))
+    for engine, pace, served in paces if len(paces) > 1 else ():
+        others = [(other.value, count) for each, other, count in paces if each is not engine]
+        usual, usually_served = map(median, zip(*others, strict=True))
+        if pace.value > SLOW_REPLICA_FACTOR * usual and pace.low >= usual and served <= 1.15 * usually_served:
+            evidence = f"{engine.name} takes {took(pace.value)} where its peers take {took(usual)}, under no more load"
+            yield _Sign("slow-replica", evidence, engine)

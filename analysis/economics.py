@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from phasetune.analysis.pairs import Service
-from phasetune.analysis.verdict import missed_share
+from phasetune.analysis.verdict import MIN_SAMPLES, unserved_count
 from phasetune.distributions import Estimate
 from phasetune.observation import FULL_COVERAGE, Observation
 from phasetune.requests import Request
@@ -66,9 +66,11 @@ def _good(requests: list[Request], limits: dict[str, float]) -> list[Request]:
 
 def good_share(objectives: Sequence[Objective], service: Service) -> Estimate | None:
     """The share of all requests that met every per-request objective."""
-    limits, served = request_limits(objectives), 1 - missed_share(service)
+    limits = request_limits(objectives)
     if not limits:
         return None
+    unserved = max(unserved_count(each, service) for each in objectives if limits.get(each.phase) == each.target)
+    served = 1 - unserved / max(unserved + service.lost.served, MIN_SAMPLES)
     timed = [request for request in service.requests if request.ttft is not None]
     if timed and all(phase in service.phases for phase in limits):
         share = served * len(_good(timed, limits)) / len(timed)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from operator import attrgetter
 
+from phasetune.analysis.unserved import Lost, lost
 from phasetune.distributions import Distribution, Sketch, Sum
 from phasetune.observation import Observation, merged
 from phasetune.requests import Request
@@ -56,6 +57,14 @@ class Service:
     def engines(self) -> list[Observation]:
         return [engine for pool in self.pools.values() for engine in pool]
 
+    @property
+    def since_start(self) -> bool:
+        """Whether the figures are lone scrapes, which tell of the past and not of the present."""
+        return any(
+            len(engine.intervals) == 1 and engine.intervals[0].opening is None and not engine.seconds
+            for engine in self.engines
+        )
+
     @cached_property
     def front(self) -> Observation:
         return merged(self.entry)
@@ -67,6 +76,10 @@ class Service:
     @cached_property
     def requests(self) -> list[Request]:
         return join(self.front.requests, self.back.requests) if self.split else self.front.requests
+
+    @cached_property
+    def lost(self) -> Lost:
+        return lost((self.front, self.back) if self.split else (self.front,), self.requests)
 
     @property
     def joined(self) -> bool:

@@ -1,20 +1,22 @@
-"""The symptoms in one pool's telemetry that diagnosis reasons from."""
+"""The symptoms in one engine's telemetry that diagnosis reasons from."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 from statistics import fmean, median
 from typing import NamedTuple
 
+from phasetune.analysis.blocking import with_estimated_queue
 from phasetune.distributions import Distribution
-from phasetune.observation import Observation, merged
+from phasetune.observation import Observation, observe_requests
 from phasetune.requests import Request
 
 SAMPLES_FROM_SPANS = 200
 # A batch that stays smaller is more likely a few prompts that fill the budget than a cap.
 MIN_PLATEAU = 8
+FULL_CACHE = 0.9
 
 
 class Moment(NamedTuple):
@@ -24,6 +26,7 @@ class Moment(NamedTuple):
     waiting: float
     kv_usage: float | None = None
     lora_blocked: bool = False
+    deferred: float = 0
     held_tokens: float | None = None
 
 
@@ -47,23 +50,68 @@ def _moments_from_spans(requests: list[Request]) -> list[Moment]:
 
 
 def _moments(engine: Observation) -> list[Moment]:
-    ranks = engine.engine.ranks if engine.engine else 1
+    ranks = engine.engine.ranks if engine.engine else 1  # An older sidecar adds its ranks up.
+    intervals = engine.intervals
+    sightings = [*((intervals[0].opening or {},) if intervals else ()), *(interval.gauges for interval in intervals)]
     return [
-        Moment(g["running"] / ranks, g["waiting"] / ranks, g.get("kv_usage"), bool(g.get("lora_blocked")))
-        for g in (interval.gauges for interval in engine.intervals)
+        Moment(
+            g["running"] / ranks,
+            g["waiting"] / ranks,
+            g.get("kv_usage"),
+            bool(g.get("lora_blocked")) or g.get("lora_adapters", 0) > g.get("lora_slots", 0),
+            g.get("deferred", 0) / ranks,
+        )
+        for g in sightings
         if "running" in g and "waiting" in g
     ] or _moments_from_spans(engine.requests)
 
 
-@dataclass(frozen=True)
-class Symptoms:
-    engines: Sequence[Observation]
-    stated_budget: int | None = None
-    stated_cap: int | None = None
+def _slack(cap: float) -> float:
+    return max(1.0 if cap > 4 else 0.0, 0.03 * cap)
 
-    @cached_property
-    def whole(self) -> Observation:
-        return merged(self.engines)
+
+def _share_at(cap: float, queued: list[Moment]) -> float:
+    return sum(m.waiting for m in queued if m.running >= cap - _slack(cap)) / sum(m.waiting for m in queued)
+
+
+class Launch(NamedTuple):
+    """What the user says that the engines were started with."""
+
+    budget: int | None = None
+    cap: int | None = None
+
+
+def symptoms_of(engines: Sequence[Observation], launch: Launch) -> list["Symptoms"]:
+    """One for each engine, or for each of its ranks."""
+    found = []
+    for engine in engines:
+        for part in engine.parts:
+            shares = bool(engine.ranks) and "ttft" not in part.histograms
+            if shares:
+                part = replace(part, histograms=engine.histograms | part.histograms, sketches=engine.sketches)
+            elif part.requests and "queue" not in part.sketches and "queue" not in part.histograms:
+                split = observe_requests(part.name, with_estimated_queue(part.requests))
+                part = replace(part, requests=split.requests, sketches=split.sketches | part.sketches)
+            found.append(Symptoms(part, launch, engine.name, shares))
+    return found
+
+
+@dataclass(frozen=True, eq=False)
+class Symptoms:
+    whole: Observation
+    launch: Launch
+    endpoint: str = ""
+    """The name of the engine that this is a rank of, or else its own."""
+    shares_latencies: bool = False
+    """The latencies are those of all the endpoint's ranks together."""
+
+    @property
+    def name(self) -> str:
+        return self.whole.name
+
+    @property
+    def dialect(self) -> str:
+        return self.whole.engine.dialect if self.whole.engine else "vllm"
 
     @cached_property
     def phases(self) -> dict[str, Distribution]:
@@ -73,17 +121,32 @@ class Symptoms:
         found = self.whole.distribution(quantity)
         return found.quantile(q).value if found else 0.0
 
+    def peak(self, gauge: str) -> float:
+        return max(self.whole.gauge(gauge), default=0.0)
+
+    def prompt_tokens(self, q: float) -> float:
+        """Without lengths, their mean."""
+        tokens, requests = self.whole.total("prompt_tokens"), self.whole.total("first_tokens")
+        return self.at("prompt_length", q) or (tokens / requests if tokens and requests else 0.0)
+
     @property
     def budget(self) -> int | None:
-        return next((e.live.knobs.token_budget for e in self.engines if e.live and e.live.active), self.stated_budget)
+        live = self.whole.live
+        return live.knobs.token_budget if live and live.active else self.launch.budget
 
     @property
     def cap(self) -> int | None:
-        return next((e.live.knobs.batch_cap for e in self.engines if e.live and e.live.active), self.stated_cap)
+        live = self.whole.live
+        return live.knobs.batch_cap if live and live.active else self.launch.cap
+
+    @property
+    def chunked(self) -> bool:
+        """Whether chunked prefill is known to be on."""
+        return bool(self.whole.live and self.whole.live.chunked_prefill)
 
     @cached_property
     def moments(self) -> list[Moment]:
-        return [moment for engine in self.engines for moment in _moments(engine)]
+        return _moments(self.whole)
 
     @cached_property
     def queued(self) -> list[Moment]:
@@ -110,22 +173,45 @@ class Symptoms:
     def _share_of_waiting(self, moments: list[Moment]) -> float:
         return sum(m.waiting for m in moments) / sum(m.waiting for m in self.queued) if self.queued else 0.0
 
-    @property
+    @staticmethod
+    def plateau(moments: list[Moment], least: int = MIN_PLATEAU) -> float | None:
+        """The batch that most waiting happened at, if it was never much larger. That is how an unknown cap shows."""
+        queued = [moment for moment in moments if moment.waiting > 0]
+        if len(queued) < 3 or median(moment.kv_usage or 0 for moment in queued) >= FULL_CACHE:
+            return None
+        cap = median(moment.running for moment in queued)
+        highest = max(moment.running for moment in moments) - 2 * _slack(cap)
+        return cap if _share_at(cap, queued) > 0.8 and cap >= max(least, highest) else None
+
+    @cached_property
     def waiting_at_cap(self) -> float:
-        """The share of all waiting that happened at the cap. An unknown cap shows as a plateau."""
-        if self.cap is None and (len(self.queued) < 3 or self.waiting_on_kv > 0.5):
-            return 0.0
-        cap = self.cap or median(moment.running for moment in self.queued)
-        slack = max(1.0 if cap > 4 else 0.0, 0.03 * cap)
-        share = self._share_of_waiting([m for m in self.queued if m.running >= cap - slack])
-        return share if self.cap or (share > 0.8 and cap >= max(MIN_PLATEAU, self.peak_running - 2 * slack)) else 0.0
+        """The share of all waiting that happened at the cap."""
+        decoding = self.at("decode", 0.5) > 5 * self.at("prefill", 0.5) > 0 and self.waiting_on_lora < 0.5
+        cap = self.cap or (self.waiting_on_kv <= 0.5 and self.plateau(self.moments, 1 if decoding else MIN_PLATEAU))
+        return _share_at(cap, self.queued) if cap and self.queued else 0.0
+
+    @property
+    def shows_cache(self) -> bool:
+        return any(moment.kv_usage is not None or moment.held_tokens for moment in self.queued)
+
+    @property
+    def waiting_deferred(self) -> float:
+        return sum(m.deferred for m in self.queued) / sum(m.waiting for m in self.queued) if self.queued else 0.0
+
+    @property
+    def starts_none(self) -> bool:
+        """No request got its first token while the last few sightings showed a queue."""
+        recent = self.whole.intervals[-3:]
+        return any(i.seconds for i in recent) and all(
+            i.gauges.get("waiting") and i.counters.get("first_tokens") == 0 for i in recent
+        )
 
     @property
     def waiting_on_kv(self) -> float:
         engine = self.whole.engine
         # The next prompt must fit whole, so with long prompts a cache is full before it reads 100%.
         prompt_share = self.at("prompt_length", 0.9) / engine.kv_tokens if engine and engine.kv_tokens else 0.0
-        full = max(0.5, min(0.9, 1 - prompt_share))
+        full = max(0.5, min(FULL_CACHE, 1 - prompt_share))
         return self._share_of_waiting([m for m in self.queued if (m.kv_usage or 0) >= full])
 
     @property

@@ -1,10 +1,14 @@
 """Whether measurements meet the objectives: met, broken, or not known from this evidence."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from phasetune.analysis.pairs import Service
+from phasetune.analysis.unserved import HUNG_SECONDS as HUNG_SECONDS
+from phasetune.analysis.unserved import backlog, queues, silences
+from phasetune.analysis.unserved import hung_seconds as hung_seconds
+from phasetune.analysis.unserved import mean_wait as mean_wait
 from phasetune.distributions import Distribution, Estimate
 from phasetune.observation import Observation
 from phasetune.slo import Objective
@@ -14,7 +18,8 @@ Status = Literal["met", "broken", "unknown"]
 WAITING_PHASES = ("ttft", "e2e", "queue")
 MAX_UNBOUNDED_WAIT_SECONDS = 2.0
 """The mean wait allowed when no objective covers the queue. A low cap would otherwise meet any TPOT objective."""
-HUNG_SECONDS = 30.0
+MAX_UNCOVERED_LOSS = 0.05
+"""The share of requests that may be lost when only ITL has an objective."""
 MIN_SAMPLES = 5
 
 
@@ -44,6 +49,13 @@ class Verdict:
     checks: tuple[Check, ...]
     faults: tuple[str, ...] = ()
     """What breaks the SLO although no objective may show it."""
+    doubts: tuple[str, ...] = ()
+    """What keeps it from counting as met."""
+
+    @property
+    def counts_losses(self) -> bool:
+        """ITL is a figure of gaps, in which a lost request has no place."""
+        return any(check.objective.phase != "itl" for check in self.checks)
 
     @property
     def worst(self) -> Check | None:
@@ -51,20 +63,20 @@ class Verdict:
 
     def __str__(self) -> str:
         telling = [str(check) for check in self.checks if check.status == self.status]
-        return "; ".join([*telling, *self.faults])
+        return "; ".join([*telling, *self.faults, *self.doubts])
 
 
 def bounds_the_queue(objectives: Sequence[Objective]) -> bool:
     return any(objective.phase in WAITING_PHASES for objective in objectives)
 
 
-def check(objective: Objective, distribution: Distribution | None, missed_share: float = 0.0) -> Check:
-    """A request that was refused, failed or abandoned counts as slower than any other."""
+def check(objective: Objective, distribution: Distribution | None, missed_share: float = 0.0, why: str = "") -> Check:
+    """A request that was not served counts as slower than any other. `why` says what became of those."""
     quantile = objective.quantile / max(1e-9, 1 - (0.0 if objective.phase == "itl" else missed_share))
     estimate = distribution.quantile(min(quantile, 1.0)) if distribution else None
     count = distribution.count if distribution else 0
     if quantile > 1:
-        return Check(objective, "broken", estimate, count, f"{missed_share:.0%} of requests were refused or cut short")
+        return Check(objective, "broken", estimate, count, why or f"{missed_share:.0%} of requests were not served")
     if distribution is None or estimate is None:
         return Check(objective, "unknown")
     low, high = (estimate.value, estimate.value) if estimate.precise else (estimate.low, estimate.high)
@@ -75,53 +87,84 @@ def check(objective: Objective, distribution: Distribution | None, missed_share:
     if high is not None and high <= objective.target:
         return Check(objective, "met", estimate, count)
     if low >= objective.target:
-        return Check(objective, "broken", estimate, count)
+        return Check(objective, "broken", estimate, count, why if missed_share > (1 - objective.quantile) / 2 else "")
     return Check(objective, "unknown", estimate, count, "the target lies inside a histogram bucket")
 
 
 def missed_share(service: Service) -> float:
-    sides = (service.front, service.back) if service.split else (service.front,)
-    missed = sum(side.total(counter) or 0 for side in sides for counter in ("refused", "aborted", "abandoned"))
-    missed = missed or sum(request.failed for request in service.requests)
-    served = max((service.back.total("finished") or 0) - (service.back.total("aborted") or 0), service.back.span_count)
-    return missed / (missed + served) if missed and missed + served >= MIN_SAMPLES else 0.0
+    """The share of requests that were refused, failed or abandoned."""
+    return _share(service.lost.total, service)
 
 
-def hung_seconds(engine: Observation) -> float:
-    """For how long, up to now, the engine has held requests without producing a token."""
-    seconds = 0.0
-    for interval in reversed(engine.intervals):
-        busy = interval.gauges.get("running", 0) + interval.gauges.get("waiting", 0)
-        if not busy or interval.counters.get("output_tokens", 1) or interval.counters.get("prompt_tokens"):
-            break
-        seconds += interval.seconds or 0.0
-    return seconds
+def _share(missed: float, service: Service) -> float:
+    total = missed + service.lost.served
+    return missed / total if total >= MIN_SAMPLES else 0.0
 
 
-def mean_wait(engine: Observation) -> float:
-    """Also by Little's law, because requests that still wait are in no histogram."""
-    queue, waiting, rate = engine.distribution("queue"), engine.gauge("waiting"), engine.rate("admitted")
-    recent = waiting[len(waiting) // 2 :]
-    return max(queue.mean if queue else 0.0, sum(recent) / len(recent) / rate if recent and rate else 0.0)
+def unserved_count(objective: Objective, service: Service) -> float:
+    """The requests that were lost, and those that still wait beyond the objective's target."""
+    engines = (
+        ()
+        if objective.phase not in WAITING_PHASES
+        else service.entry
+        if objective.phase == "queue"
+        else service.engines
+    )
+    return service.lost.total + sum(
+        backlog(part, objective.target).overdue for each in engines for part in queues(each)
+    )
+
+
+def _checked(objective: Objective, service: Service) -> Check:
+    loss, unserved = service.lost, 0.0 if objective.phase == "itl" else unserved_count(objective, service)
+    reasons = [str(loss)] if loss.total and unserved else []
+    reasons += [f"at least {unserved - loss.total:,.0f} requests still wait beyond the target"] * (
+        unserved > loss.total
+    )
+    return check(objective, service.phases.get(objective.phase), _share(unserved, service), "; ".join(reasons))
+
+
+def hangs(engine: Observation) -> Iterator[tuple[Observation, str, bool]]:
+    """Each rank that held requests without a token for long, in words, and whether the sightings prove a hang."""
+    for part in engine.parts:
+        found = max(silences(part), key=lambda each: (each.hang, each.seconds), default=None)
+        if found and found.hang:
+            held = "has held" if found.lasts else "held"
+            yield part, f"{part.name} {held} requests for {format_duration(found.seconds)} without a token", True
+        elif found and found.seconds >= HUNG_SECONDS:
+            apart = format_duration(found.seconds)
+            yield part, f"{part.name} held requests at two scrapes {apart} apart, with no token between them", False
 
 
 def judge(objectives: Sequence[Objective], service: Service) -> Verdict:
-    faults = [
-        f"{engine.name} has held requests for {format_duration(seconds)} without a token"
-        for engine in service.engines
-        if (seconds := hung_seconds(engine)) >= HUNG_SECONDS
-    ]
-    if objectives and not bounds_the_queue(objectives):
+    faults: list[str] = []
+    doubts: list[str] = []
+    patience = min((each.target for each in objectives if each.phase in WAITING_PHASES), default=None)
+    for engine in service.engines:
+        for _, text, sure in hangs(engine):
+            (faults if sure else doubts).append(text)
+        doubts += [*engine.doubts, *([f"{engine.name} cannot be read"] if engine.problem else [])]
+        for part in queues(engine):
+            if (queue := backlog(part, patience or MAX_UNBOUNDED_WAIT_SECONDS)).unusual:
+                doubts.append(f"{queue.waiting:,.0f} requests still wait on {part.name}, and are in no histogram yet")
+    if objectives and patience is None:
         wait = sum(sum(map(mean_wait, pool)) / len(pool) for pool in service.pools.values() if pool)
         if wait > MAX_UNBOUNDED_WAIT_SECONDS:
             faults.append(f"requests wait {format_duration(wait)} on average in a queue that no objective covers")
-    return verdict_of(objectives, service.phases, missed_share(service), faults)
+    checks = tuple(_checked(each, service) for each in objectives)
+    if checks and not Verdict("unknown", checks).counts_losses and missed_share(service) > MAX_UNCOVERED_LOSS:
+        faults.append(f"{service.lost}, which no objective covers")
+    return _verdict(checks, faults, doubts)
 
 
 def verdict_of(
     objectives: Sequence[Objective], phases: Mapping[str, Distribution], missed: float = 0.0, faults: Sequence[str] = ()
 ) -> Verdict:
-    checks = tuple(check(objective, phases.get(objective.phase), missed) for objective in objectives)
+    return _verdict(tuple(check(each, phases.get(each.phase), missed) for each in objectives), faults, ())
+
+
+def _verdict(checks: tuple[Check, ...], faults: Sequence[str], doubts: Sequence[str]) -> Verdict:
     statuses = {each.status for each in checks}
-    status: Status = "broken" if faults or "broken" in statuses else "met" if statuses == {"met"} else "unknown"
-    return Verdict(status, checks, tuple(faults))
+    if faults or "broken" in statuses:
+        return Verdict("broken", checks, tuple(faults), tuple(doubts))
+    return Verdict("met" if statuses == {"met"} and not doubts else "unknown", checks, (), tuple(doubts))

@@ -1,24 +1,27 @@
 """Command-line sources into observations."""
 
 import contextlib
+import os
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import httpx
 
-from phasetune.cli.common import labels
 from phasetune.errors import InputError
 from phasetune.exporters.client import Reader
 from phasetune.observation import Observation
 from phasetune.slo import Role
 from phasetune.sources import cells
 from phasetune.sources.deltas import Differ
-from phasetune.sources.http import checked_url, fetch, is_url, new_client
-from phasetune.sources.prometheus import read_range
+from phasetune.sources.files import read_text
+from phasetune.sources.http import checked_url, fetch_lines, is_url, new_client
+from phasetune.sources.options import NO_OPTIONS, TraceOptions
 from phasetune.sources.saved import read_saved
 from phasetune.sources.scrape import parse_scrape
 from phasetune.units import parse_duration
+
+TOKEN_VARIABLE = "PROMETHEUS_BEARER_TOKEN"
 
 
 def by_role(sources: list[str] | None, prefill: list[str] | None, decode: list[str] | None) -> dict[Role, list[str]]:
@@ -51,13 +54,16 @@ class Sources:
     watch: float | None = None
     """For how long to watch URLs. Without it, an engine is counted from its start, and a sidecar over `window`."""
     notes: list[str] = field(default_factory=list)
+    trace_options: TraceOptions = NO_OPTIONS
 
     def read(self, pools: dict[Role, list[str]]) -> dict[Role, list[Observation]]:
         urls = dict.fromkeys(source for sources in pools.values() for source in sources if is_url(source))
         live = self._read_urls(list(urls)) if urls else {}
         return {
             role: [live[source] for source in dict.fromkeys(sources) if source in live]
-            + read_saved([Path(s) for s in sources if s not in live], self.interval, self.model, self.notes)
+            + read_saved(
+                [Path(s) for s in sources if s not in live], self.interval, self.model, self.notes, self.trace_options
+            )
             for role, sources in pools.items()
         }
 
@@ -77,19 +83,18 @@ class Sources:
                 reader.close()
         for url, reader in readers.items():
             if reader.direct:
-                scrape = parse_scrape(fetch(client, f"{reader.url}/metrics").decode(errors="replace"), self.model)
+                scrape = parse_scrape(fetch_lines(client, f"{reader.url}/metrics"), self.model)
                 found[url] = Differ(from_start=True).advance(scrape, None)
                 found[url].name = reader.name
                 self.notes.append(f"{reader.name}: counted from the engine's start; --watch 30s shows the present")
         return found
 
 
-def from_prometheus(
-    url: str, start: str, end: str, pairs: list[str], roles: dict[Role, list[str]] | None, model: str | None
-) -> dict[Role, list[Observation]]:
-    times = moment(start, "--from"), moment(end, "--to")
-    with httpx.Client() as client:
-        return {
-            role: read_range(client, checked_url(url), *times, labels(pairs + own), model)
-            for role, own in (roles or {"both": []}).items()
-        }
+def prometheus_client(token_file: Path | None, org_id: str | None) -> httpx.Client:
+    """The token is never a flag's value, which every user of the machine could read."""
+    token = (read_text(token_file, 1 << 20) if token_file else os.environ.get(TOKEN_VARIABLE, "")).strip()
+    headers = {"Authorization": token and f"Bearer {token}", "X-Scope-OrgID": org_id or ""}
+    for name, value in headers.items():
+        if not (value.isascii() and value.isprintable()):
+            raise InputError(f"the value for the {name} header must be one line of ASCII")
+    return httpx.Client(headers={name: value.strip() for name, value in headers.items() if value})

@@ -1,10 +1,13 @@
 """`report` and `top`."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from phasetune.cli.common import Interval, Json, Model, SloFile, SloName, count_option, number_option, seconds
+from phasetune.cli.trace_flags import with_trace_flags
+from phasetune.sources.options import NO_OPTIONS, TraceOptions
 
 Prefill = Annotated[list[str] | None, typer.Option(metavar="SOURCE", help="Of the prefill pool; may be repeated.")]
 Decode = Annotated[list[str] | None, typer.Option(metavar="SOURCE", help="Of the decode pool; may be repeated.")]
@@ -13,6 +16,7 @@ Cap = Annotated[int | None, count_option("The engine's --max-num-seqs, for the d
 Price = Annotated[float | None, number_option("Of one GPU. Default: the SLO's gpus.pricePerHour.")]
 
 
+@with_trace_flags
 def report(
     sources: Annotated[list[str] | None, typer.Argument(metavar="SOURCE...", help="URLs, traces or scrapes.")] = None,
     slo: SloFile = None,
@@ -24,7 +28,7 @@ def report(
     interval: Interval = None,
     watch: Annotated[str | None, typer.Option(metavar="DURATION", help="Watch URLs for this long first.")] = None,
     window: Annotated[
-        str | None, typer.Option(metavar="DURATION", help="Of sidecars. Default: the SLO's, or 5m.")
+        str | None, typer.Option(metavar="DURATION", help="Of sidecars and incidents. Default: the SLO's, or 5m.")
     ] = None,
     prometheus: Annotated[str | None, typer.Option(metavar="URL", help="Read from this Prometheus server.")] = None,
     start: Annotated[
@@ -32,11 +36,17 @@ def report(
     ] = "1h",
     end: Annotated[str, typer.Option("--to", metavar="TIME", help="With --prometheus.")] = "now",
     label: Annotated[
-        list[str] | None, typer.Option(metavar="NAME=VALUE", help="With --prometheus: which series.")
+        list[str] | None,
+        typer.Option(metavar="NAME=VALUE", help="With --prometheus: which series; also !=, =~ and !~."),
     ] = None,
+    bearer_token_file: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="With --prometheus. Default: $PROMETHEUS_BEARER_TOKEN.")
+    ] = None,
+    org_id: Annotated[str | None, typer.Option(metavar="TENANT", help="With --prometheus: X-Scope-OrgID.")] = None,
     model: Model = None,
     price_per_hour: Price = None,
     as_json: Json = False,
+    trace_options: TraceOptions = NO_OPTIONS,
 ) -> None:
     """Show where requests spend their time, the SLO's verdict, and why.
 
@@ -44,23 +54,32 @@ def report(
     sources, and --prefill and --decode each take a NAME=VALUE label.
     """
     from phasetune.analysis.pairs import Service
-    from phasetune.cli.inputs import Sources, by_role, from_prometheus
-    from phasetune.cli.show import report_json, show
+    from phasetune.cli.inputs import Sources, by_role, moment, prometheus_client
+    from phasetune.cli.ranges import Range
+    from phasetune.cli.show import Reporter, show
     from phasetune.errors import InputError
     from phasetune.sources.files import read_slo
+    from phasetune.sources.http import checked_url
+    from phasetune.sources.prometheus import Prometheus, parse_matchers
 
     spec = read_slo(slo, name).spec if slo else None
     reading = Sources(seconds(interval, "--interval") if interval else None, model, spec.window if spec else 300.0)
     reading.window = seconds(window, "--window") if window else reading.window
     reading.watch = seconds(watch, "--watch") if watch else None
+    reading.trace_options, reporter = trace_options, Reporter(spec, token_budget, batch_cap, price_per_hour)
     if prometheus and sources:
         raise InputError("give sources or --prometheus, not both; choose series with --label NAME=VALUE")
-    if prometheus:
-        roles = by_role(None, prefill, decode) if prefill or decode else None
-        pools = from_prometheus(prometheus, start, end, label or [], roles, model)
-    else:
-        pools = reading.read(by_role(sources, prefill, decode))
-    show(report_json(Service(pools), spec, reading.notes, token_budget, batch_cap, price_per_hour), as_json)
+    if not prometheus:
+        service = Service(reading.read(by_role(sources, prefill, decode)))
+        show(reporter.document(service, reading.notes), as_json)
+        return
+    roles = by_role(None, prefill, decode) if prefill or decode else {"both": []}
+    with prometheus_client(bearer_token_file, org_id) as client:
+        servers = {
+            role: Prometheus(client, checked_url(prometheus), parse_matchers([*(label or ()), *own]), model)
+            for role, own in roles.items()
+        }
+        show(Range(servers, moment(start, "--from"), moment(end, "--to"), reading.window).report(reporter), as_json)
 
 
 def top(
@@ -117,5 +136,6 @@ def top(
             document = report_json(service, spec, [], token_budget, batch_cap, price_per_hour)
             notes = [line(f"note: {note}", "dim") for note in document["notes"]]
             live.update(
-                Group(engines_table(service), line(f"\nThe last {window}"), rendered(document), *notes), refresh=True
+                Group(rendered(document), line(f"over the last {window}\n", "dim"), engines_table(service), *notes),
+                refresh=True,
             )

@@ -9,6 +9,7 @@ from phasetune.cli.common import (
     count_option,
     seconds,
 )
+from phasetune.cli.trace_flags import with_trace_flags
 from phasetune.cli.twin_options import (
     Accepted,
     CachedPrefix,
@@ -24,8 +25,10 @@ from phasetune.cli.twin_options import (
     TraceFile,
     Transfer,
 )
+from phasetune.sources.options import NO_OPTIONS, TraceOptions
 
 
+@with_trace_flags
 def predict(
     profile: ProfileFile,
     trace: TraceFile,
@@ -50,6 +53,7 @@ def predict(
     slo: SloFile = None,
     name: SloName = None,
     as_json: Json = False,
+    trace_options: TraceOptions = NO_OPTIONS,
 ) -> None:
     """Predict the latency of a trace at one setting."""
     from phasetune.cli import questions
@@ -81,7 +85,7 @@ def predict(
         accepted_tokens,
         transfer,
     )
-    question = questions.Question.read(profile, trace, cached_prefix, what_if, router)
+    question = questions.Question.read(profile, trace, cached_prefix, what_if, router, trace_options)
     document = questions.prediction_json(question, layout, spec)
     show(document, as_json)
     if not as_json:

@@ -6,9 +6,9 @@ from pathlib import Path
 from phasetune.analysis.economics import cost_per_million_tokens
 from phasetune.cli.show import Document, phases_json, verdict_json
 from phasetune.cli.twin import caveats
-from phasetune.errors import InputError
 from phasetune.slo import Spec
 from phasetune.sources.files import read_text
+from phasetune.sources.options import NO_OPTIONS, TraceOptions
 from phasetune.sources.traces import read_trace
 from phasetune.tuner.profile import Profile, parse_profile
 from phasetune.tuner.twin.predict import WhatIf, predict
@@ -24,10 +24,19 @@ class Question:
     notes: list[str]
 
     @classmethod
-    def read(cls, profile_file: Path, trace_file: Path, prefix: int, what_if: WhatIf, router: Router) -> "Question":
-        profile, trace = parse_profile(read_text(profile_file, 1 << 20), str(profile_file)), read_trace(trace_file)
-        if not trace.requests:
-            raise InputError(trace.notes[0])
+    def read(
+        cls,
+        profile_file: Path,
+        trace_file: Path,
+        prefix: int,
+        what_if: WhatIf,
+        router: Router,
+        options: TraceOptions = NO_OPTIONS,
+    ) -> "Question":
+        profile, trace = (
+            parse_profile(read_text(profile_file, 1 << 20), str(profile_file)),
+            read_trace(trace_file, options),
+        )
         notes = trace.notes + caveats(profile)
         if profile.cached_prefix and not prefix:
             notes.append(

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from rich.console import Console, Group, RenderableType
@@ -15,7 +16,7 @@ from phasetune.analysis.verdict import Verdict, judge
 from phasetune.cli.common import print_json, printable, say
 from phasetune.distributions import QUANTILES, Distribution, Estimate
 from phasetune.requests import PHASES, phase_label
-from phasetune.slo import Spec
+from phasetune.slo import Objective, Spec
 from phasetune.units import format_duration, format_percentile
 
 Document = dict[str, Any]
@@ -43,7 +44,59 @@ def verdict_json(verdict: Verdict) -> Document:
         }
         for check in verdict.checks
     ]
-    return {"verdict": verdict.status, "objectives": objectives, "faults": list(verdict.faults)}
+    return {
+        "verdict": verdict.status,
+        "objectives": objectives,
+        "faults": list(verdict.faults),
+        "doubts": list(verdict.doubts),
+    }
+
+
+@dataclass(frozen=True)
+class Reporter:
+    """What the user says of the service."""
+
+    spec: Spec | None
+    budget: int | None
+    cap: int | None
+    price: float | None
+
+    def judged(self, service: Service, objectives: Sequence[Objective]) -> Document:
+        return _judged(service, objectives, self.budget, self.cap)
+
+    def document(self, service: Service, notes: Sequence[str]) -> Document:
+        return report_json(service, self.spec, notes, self.budget, self.cap, self.price)
+
+
+def _judged(service: Service, objectives: Sequence[Objective], budget: int | None, cap: int | None) -> Document:
+    verdict = judge(objectives, service) if objectives else None
+    findings = [
+        {"cause": found.cause, "evidence": found.evidence, "next": found.next, "engines": list(found.engines)}
+        for found in diagnose(objectives, service, budget, cap, verdict)
+    ]
+    return (verdict_json(verdict) if verdict else {}) | {"diagnosis": findings}
+
+
+def _engines_json(service: Service, objectives: Sequence[Objective]) -> list[Document]:
+    listed = []
+    for role, pool in service.pools.items():
+        for part in (part for engine in pool for part in engine.parts):
+            gauges = part.intervals[-1].gauges if part.intervals else {}
+            figures = {
+                "running": gauges.get("running"),
+                "waiting": gauges.get("waiting"),
+                "kvUsage": gauges.get("kv_usage"),
+            }
+            # One side of a pair does not answer for the whole SLO.
+            own = judge(objectives, Service({"both": [part]})).status if objectives and not service.split else None
+            listed.append(
+                {
+                    key: value
+                    for key, value in {"name": part.name, "role": role, "verdict": own, **figures}.items()
+                    if value is not None
+                }
+            )
+    return listed
 
 
 def report_json(
@@ -53,16 +106,13 @@ def report_json(
     objectives = spec.objectives.all() if spec else ()
     measured = rates(service)
     document: Document = {"evidence": service.levels, "phases": phases_json(service.phases)}
-    document |= verdict_json(judge(objectives, service)) if spec else {}
-    document["diagnosis"] = [
-        {"cause": found.cause, "evidence": found.evidence, "next": found.next}
-        for found in diagnose(objectives, service, budget, cap)
-    ]
+    document |= _judged(service, objectives, budget, cap)
+    document |= {"engines": _engines_json(service, objectives), "sinceStart": service.since_start}
     figures = {
         "requestsPerSecond": measured.arrivals,
         "promptTokensPerSecond": measured.prompt_tokens,
         "outputTokensPerSecond": measured.output_tokens,
-        "spanCoverage": service.back.span_coverage if service.back.span_count else None,
+        "spanCoverage": service.back.span_coverage if service.back.span_count and "metrics" in service.levels else None,
     }
     price = price if price is not None else spec.gpus.price_per_hour if spec else None
     if price is not None and measured.output_tokens:
@@ -93,7 +143,11 @@ def _notes(service: Service) -> list[str]:
         if len(info.models) > 1:
             notes.append(f"the figures cover {', '.join(info.models)} together; --model picks one")
     if untimed := sum(request.ttft is None and not request.failed for request in service.front.requests):
-        notes.append(f"{untimed:,} requests have no timings, and count only as load")
+        notes.append(
+            f"{untimed:,} requests have no timings, and count only as load"
+            if service.front.span_count
+            else "the requests have no timings, and count only as load"
+        )
     if service.front.intervals and not service.front.seconds:
         notes.append("the scrapes carry no time, so there are no rates")
     if service.split and not service.joined:
@@ -139,7 +193,50 @@ def line(text: str, style: str = "") -> Text:
     return Text(printable(text), style)
 
 
-def rendered(document: Document) -> RenderableType:
+def headline(document: Document) -> str:
+    """One line that can stand alone in an incident channel."""
+    parts = (
+        [f"SLO: {document['verdict']}" + " since the engine's start" * document.get("sinceStart", False)]
+        if "verdict" in document
+        else []
+    )
+    if incidents := document.get("incidents"):
+        longest = max(incidents, key=lambda each: each["seconds"])
+        others = f" (the longest of {len(incidents)} incidents)" * (len(incidents) > 1)
+        parts = [" ".join([*(parts or ["Trouble"]), f"from {longest['from']} to {longest['to']}{others}"])]
+    for found in document.get("diagnosis", [])[:1]:
+        if found["cause"] == "healthy" and document.get("verdict", "met") != "met":
+            parts.append(f"no fault seen. Next: {found['next']}")
+        else:
+            parts.append(f"{found['cause']}{_on(found['engines'])}. Next: {found['next']}")
+    return ", ".join(parts)
+
+
+def _on(engines: Sequence[str]) -> str:
+    return f" on {', '.join(engines[:2])}" + f" and {len(engines) - 2} more" * (len(engines) > 2) if engines else ""
+
+
+def _answer(document: Document) -> list[RenderableType]:
+    parts: list[RenderableType] = []
+    for each in document.get("objectives", ()):
+        parts.append(line(f"  {each['verdict']:<8}{each['text']}", _STYLES[each["verdict"]]))
+    for status, texts in (("broken", "faults"), ("unknown", "doubts")):
+        parts += [line(f"  {status:<8}{text}", _STYLES[status]) for text in document.get(texts, ())]
+    if counts := document.get("windows"):
+        tally = ", ".join(f"{counts[status]:,} {status}" for status in _STYLES)
+        parts.append(line(f"\nWindows of {format_duration(counts['seconds'])}: {tally}"))
+    for each in document.get("incidents", ()):
+        parts.append(line(f"  {each['from']} to {each['to']}  {each['cause']}{_on(each['engines'])}"))
+    for found in document.get("diagnosis", []):
+        title = line(f"\n{found['cause']}{_on(found['engines'])}", "bold")
+        parts += [title, line(f"  {found['evidence']}\n  Next: {found['next']}")]
+    engines = document.get("engines", ())
+    if len(engines) > 1 and (missing := [each["name"] for each in engines if each.get("verdict") == "broken"]):
+        parts.append(line(f"\nJudged alone, the SLO is broken{_on(missing)}, of {len(engines)} engines."))
+    return parts
+
+
+def _details(document: Document) -> RenderableType:
     table = Table("phase", box=None, pad_edge=False)
     names = [format_percentile(q) for q in QUANTILES]
     for name in ("count", "mean", *names):
@@ -147,32 +244,37 @@ def rendered(document: Document) -> RenderableType:
     for name, phase in document["phases"].items():
         cells = [_cell(phase[percentile]) for percentile in names]
         table.add_row(phase_label(name), f"{phase['count']:,}", format_duration(phase["mean"]), *cells)
-    parts: list[RenderableType] = [line(f"Evidence: {', '.join(document['evidence']) or 'none'}", "dim")]
-    parts += [table if document["phases"] else line("No request has been seen."), line(_figures(document))]
-    if "verdict" in document:
-        parts.append(line(f"\nSLO: {document['verdict']}", _STYLES[document["verdict"]]))
-        parts += [
-            line(f"  {each['verdict']:<8}{each['text']}", _STYLES[each["verdict"]]) for each in document["objectives"]
-        ]
-        parts += [line(f"  broken  {fault}", _STYLES["broken"]) for fault in document["faults"]]
-    for found in document.get("diagnosis", []):
-        parts += [line(f"\n{found['cause']}", "bold"), line(f"  {found['evidence']}\n  Next: {found['next']}")]
-    return Group(*parts)
+    answer = _answer(document)
+    evidence = line("\n" * bool(answer) + f"Evidence: {', '.join(document['evidence']) or 'none'}", "dim")
+    return Group(
+        *answer, evidence, table if document["phases"] else line("No request has been timed."), line(_figures(document))
+    )
+
+
+def _headline(document: Document) -> list[Text]:
+    return [line(text, _STYLES.get(document.get("verdict", ""), "bold"))] if (text := headline(document)) else []
+
+
+def rendered(document: Document) -> RenderableType:
+    return Group(*_headline(document), _details(document))
 
 
 def show(document: Document, as_json: bool) -> None:
     if as_json:
-        print_json(document)
+        print_json(document | ({"summary": summary} if (summary := headline(document)) else {}))
     else:
-        Console().print(rendered(document))
+        console = Console()
+        for first in _headline(document):
+            console.print(first, soft_wrap=True)
+        console.print(_details(document))
     for note in document["notes"]:
         say(f"note: {note}")
 
 
 def engines_table(service: Service) -> Table:
     table = Table("engine", "running", "waiting", "KV", "knobs", box=None, pad_edge=False)
-    for engine in service.engines:
-        gauges = engine.intervals[-1].gauges if engine.intervals and not engine.problem else {}
+    for engine, problem in ((part, each.problem) for each in service.engines for part in each.parts):
+        gauges = engine.intervals[-1].gauges if engine.intervals and not problem else {}
         shown = (("running", "{:.0f}"), ("waiting", "{:.0f}"), ("kv_usage", "{:.0%}"))
         cells = [text.format(gauges[name]) if name in gauges else "-" for name, text in shown]
         table.add_row(line(engine.name), *cells, str(engine.live.knobs) if engine.live else "-")

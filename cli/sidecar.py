@@ -28,7 +28,7 @@ def exporter(
     """Run the sidecar: engine telemetry in, phase percentiles out."""
     from phasetune.exporters import web
     from phasetune.exporters.intake import serve_grpc
-    from phasetune.exporters.sidecar import Sidecar
+    from phasetune.exporters.sidecar import MAX_CONNECTIONS, Sidecar
     from phasetune.exporters.watcher import Watcher
     from phasetune.sources.http import checked_url, new_client
 
@@ -47,7 +47,7 @@ def exporter(
     watcher.start()
     sidecar.intake.start()
     try:
-        web.server(sidecar.app()).run([socket])
+        web.server(sidecar.app(), MAX_CONNECTIONS).run([socket])
     finally:
         if grpc_server:
             grpc_server.stop(0)

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
+from operator import add, ge, sub
 from typing import NamedTuple, Protocol
 
 from ddsketch.mapping import LogarithmicMapping
@@ -126,7 +127,7 @@ class Histogram:
         if self.edges != other.edges:
             shared = tuple(sorted(set(self.edges) & set(other.edges)))
             return self._coarsened(shared) + other._coarsened(shared)
-        return Histogram(self.edges, tuple(map(float.__add__, self.counts, other.counts)), self.total + other.total)
+        return Histogram(self.edges, tuple(map(add, self.counts, other.counts)), self.total + other.total)
 
     def _coarsened(self, edges: tuple[float, ...]) -> "Histogram":
         counts = [0.0] * (len(edges) + 1)
@@ -134,11 +135,15 @@ class Histogram:
             counts[bisect_left(edges, edge)] += count
         return Histogram(edges, tuple(counts), self.total)
 
+    def follows(self, earlier: "Histogram") -> bool:
+        """Whether this can be `earlier` with samples added."""
+        return self.edges == earlier.edges and all(map(ge, self.counts, earlier.counts))
+
     def since(self, earlier: "Histogram") -> "Histogram | None":
         """What was added after `earlier`, or None if the histogram was reset in between."""
         if self.edges != earlier.edges:
             return None
-        counts = tuple(map(float.__sub__, self.counts, earlier.counts))
+        counts = tuple(map(sub, self.counts, earlier.counts))
         return None if min(counts) < 0 else Histogram(self.edges, counts, max(0.0, self.total - earlier.total))
 
     def share_within(self, limit: float) -> tuple[float, float]:

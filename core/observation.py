@@ -1,7 +1,7 @@
 """What was seen of one engine over a stretch of time. Observations merge, across time and across engines."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from phasetune.distributions import Blend, Distribution, Histogram, Sketch
@@ -23,6 +23,8 @@ class Interval:
     """As they stood at the end."""
     counters: dict[str, float]
     """By how much each grew."""
+    opening: dict[str, float] | None = None
+    """The gauges at the start, where they are known."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,19 @@ class Observation:
     requests: list[Request] = field(default_factory=list)
     """The newest requests, not always all of them."""
     steps: list[Step] = field(default_factory=list)
+    ranks: dict[str, "Observation"] = field(default_factory=dict)
+    """Where several engines stand behind the one endpoint: each one's own intervals and histograms."""
+    doubts: tuple[str, ...] = ()
+    """Why these figures may look better than the service was."""
+
+    @property
+    def parts(self) -> list["Observation"]:
+        """Each rank under its full name, or else the engine itself."""
+        engine = self.engine and self.ranks and replace(self.engine, ranks=1)
+        return [
+            replace(rank, name=f"{self.name} {label}".strip(), engine=engine or None, live=self.live)
+            for label, rank in self.ranks.items()
+        ] or [self]
 
     def sketch(self, name: str) -> Sketch:
         if name not in self.sketches:
@@ -79,6 +94,8 @@ class Observation:
         self.steps += other.steps
         self.engine = self.engine or other.engine
         self.add_histograms(other.histograms)
+        for label, rank in other.ranks.items():
+            self.ranks.setdefault(label, Observation()).merge(rank)
         for name, sketch in other.sketches.items():
             if name in self.sketches:
                 self.sketches[name].merge(sketch)
@@ -119,7 +136,8 @@ class Observation:
 
     @property
     def levels(self) -> list[str]:
-        had = {"metrics": self.intervals, "spans": self.span_count, "live": self.steps or "itl" in self.sketches}
+        scraped = self.intervals and (self.engine or self.histograms or self.intervals[0].gauges)
+        had = {"metrics": scraped, "spans": self.span_count, "live": self.steps or "itl" in self.sketches}
         return [level for level, evidence in had.items() if evidence]
 
     def distribution(self, name: str) -> Distribution | None:
@@ -136,15 +154,15 @@ class Observation:
         return {phase: found for phase in PHASES if (found := self.distribution(phase))}
 
 
-def merged(observations: Iterable[Observation]) -> Observation:
-    whole = Observation()
+def merged(observations: Iterable[Observation], name: str = "") -> Observation:
+    whole = Observation(name=name)
     for observation in observations:
         whole.merge(observation)
     return whole
 
 
-def observe_requests(name: str, requests: list[Request]) -> Observation:
-    observation = Observation(name=name, requests=requests)
-    for request in requests:
+def observe_requests(name: str, requests: Sequence[Request]) -> Observation:
+    observation = Observation(name=name, requests=list(requests))
+    for request in observation.requests:
         observation.measure(request)
     return observation

@@ -12,7 +12,8 @@ from phasetune import slo
 from phasetune.errors import InputError
 
 MAX_CHARACTERS = 1 << 20
-MAX_NODES = 100_000
+MAX_NODES = 50_000
+MAX_PROBLEMS = 20
 MAX_DEPTH = 40
 
 _MODELS: dict[object, type[slo.Model]] = {
@@ -49,7 +50,10 @@ def parse_slos(text: str, source: str) -> list[slo.InferenceSLO]:
         try:
             found.append(slo.InferenceSLO.model_validate(value))
         except ValidationError as error:
-            problems += [_describe(problem, node, source) for problem in error.errors()]
+            problems += [_describe(problem, node, source) for problem in error.errors()[:MAX_PROBLEMS]]
+        if len(problems) >= MAX_PROBLEMS:
+            problems[MAX_PROBLEMS:] = [f"{source}: there may be more; mend these first"]
+            break
     if problems:
         raise InputError("\n".join(problems))
     if not found:
@@ -65,11 +69,12 @@ def _another_resource(value: Any) -> bool:
 
 def _resources(text: str, source: str) -> Iterator[tuple[yaml.Node, Any]]:
     try:
-        loader = yaml.SafeLoader(text)
+        _check_size(text, source)
+        loader, visited = yaml.CSafeLoader(text), 0
         while loader.check_node():
             node = loader.get_node()
             assert node is not None
-            _check_tree(node, source)
+            visited = _check_tree(node, source, visited)
             value = loader.construct_document(node)
             if isinstance(value, dict) and value.get("kind") == "List" and isinstance(value.get("items"), list):
                 items = next(child for key, child in node.value if key.value == "items")
@@ -78,7 +83,11 @@ def _resources(text: str, source: str) -> Iterator[tuple[yaml.Node, Any]]:
                 yield node, value
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        cause = "a tab, which YAML forbids; indent with spaces" if "'\\t'" in str(error.problem) else error.problem
+        tab = (
+            "\t"
+            in "".join(text.split("\n")[line - 1 : line])[: error.problem_mark.column + 1 if error.problem_mark else 0]
+        )
+        cause = "a tab, which YAML forbids; indent with spaces" if tab else error.problem
         raise InputError(f"{source}:{line}: not valid YAML: {cause}") from None
     except InputError:
         raise
@@ -86,14 +95,30 @@ def _resources(text: str, source: str) -> Iterator[tuple[yaml.Node, Any]]:
         raise InputError(f"{source}: not valid YAML: {error}") from None
 
 
-def _check_tree(root: yaml.Node, source: str) -> None:
-    """Refuses doubled keys, of which YAML silently keeps the last, and anchors that expand without end."""
-    pending, visited = [(root, 0)], 0
+def _check_size(text: str, source: str) -> None:
+    """Before any tree is built: libyaml builds one by recursion, and slows down with depth."""
+    depth = 0
+    for count, event in enumerate(yaml.parse(text, yaml.CSafeLoader)):
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if count > MAX_NODES or depth > MAX_DEPTH:
+            raise _too_large(source, event.start_mark.line if event.start_mark else 0)
+
+
+def _too_large(source: str, line: int) -> InputError:
+    return InputError(f"{source}:{line + 1}: too large or too deeply nested for an SLO; keep it in a file of its own")
+
+
+def _check_tree(root: yaml.Node, source: str, visited: int) -> int:
+    """Refuses doubled keys, of which YAML silently keeps the last, and anchors that expand without end.
+
+    `visited` counts the nodes of the file so far, and is returned with these added.
+    """
+    pending = [(root, 0)]
     while pending:
         node, depth = pending.pop()
         visited += 1
         if visited > MAX_NODES or depth > MAX_DEPTH:
-            raise InputError(f"{source}:{node.start_mark.line + 1}: too large or too deeply nested for an SLO")
+            raise _too_large(source, node.start_mark.line)
         if isinstance(node, yaml.SequenceNode):
             pending += [(child, depth + 1) for child in node.value]
         elif isinstance(node, yaml.MappingNode):
@@ -105,6 +130,7 @@ def _check_tree(root: yaml.Node, source: str) -> None:
                     raise InputError(f"{source}:{key.start_mark.line + 1}: {key.value}: is given twice; keep one")
                 seen.add(key.value)
                 pending.append((child, depth + 1))
+    return visited
 
 
 def _describe(problem: ErrorDetails, node: yaml.Node, source: str) -> str:
@@ -113,9 +139,9 @@ def _describe(problem: ErrorDetails, node: yaml.Node, source: str) -> str:
     if problem["type"] == "extra_forbidden":
         parent = next((part for part in reversed(path[:-1]) if isinstance(part, str)), None)
         known = [field.alias or name for name, field in _MODELS.get(parent, slo.Range).model_fields.items()]
-        close = difflib.get_close_matches(str(path[-1]).lower(), known, n=1)
+        close = difflib.get_close_matches(str(path[-1])[:80].lower(), known, n=1)
         message = "is not a field; " + (f"did you mean {close[0]}?" if close else f"use one of {', '.join(known)}")
-    field = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).lstrip(".")
+    field = "".join(f"[{part}]" if isinstance(part, int) else f".{part[:80]}" for part in path).lstrip(".")
     return f"{source}:{_line(node, path)}: {field or 'the document'}: {message}"
 
 

@@ -5,6 +5,7 @@ import re
 
 from phasetune.errors import InputError
 
+MAX_SPELLING = 64
 _SECONDS = {"us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0, "d": 86400.0}
 _PART = r"(\d+(?:\.\d+)?|\.\d+) ?(us|µs|ms|s|m|h|d)"
 
@@ -12,6 +13,8 @@ _PART = r"(\d+(?:\.\d+)?|\.\d+) ?(us|µs|ms|s|m|h|d)"
 def parse_duration(text: object) -> float:
     """Seconds in `250ms`, `0.25s` or `1m30s`."""
     spelled = str(text).strip()
+    if len(spelled) > MAX_SPELLING:
+        raise InputError(f"{spelled[:MAX_SPELLING]!r}... is not a duration; write it like 250ms, 1.5s or 5m")
     if re.fullmatch(r"\d*\.?\d+", spelled):
         raise InputError(f"{spelled} has no unit; write {spelled}ms or {spelled}s")
     if not re.fullmatch(f"(?:{_PART})+", spelled):

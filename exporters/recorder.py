@@ -10,7 +10,7 @@ from phasetune.knobs import LiveStatus
 from phasetune.observation import EngineInfo, Interval, Observation
 from phasetune.requests import PHASES, Request
 from phasetune.sources.deltas import Differ
-from phasetune.sources.scrape import Scrape
+from phasetune.sources.layout import Scrape
 from phasetune.sources.spans import Span
 
 SLICE_SECONDS = 10.0
@@ -65,8 +65,9 @@ class Recorder:
         # After an outage, nobody knows when within it these requests ran.
         if change.intervals and now - self._scraped_at <= 2 * self.stale_after:
             piece = self._slice(now)
-            piece.add_histograms(change.histograms)
-            piece.intervals = [_joined(piece.intervals + change.intervals)]
+            piece.merge(replace(change, engine=None))
+            for each in (piece, *piece.ranks.values()):
+                each.intervals = [_joined(each.intervals)]
         self.engine, self._scraped_at, self._failure = scrape.info, now, None
         self.scrapes["ok"] += 1
 
@@ -144,4 +145,5 @@ def _joined(intervals: list[Interval]) -> Interval:
     for interval in intervals:
         for name, grown in interval.counters.items():
             counters[name] = counters.get(name, 0.0) + grown
-    return replace(intervals[-1], seconds=sum(each.seconds or 0.0 for each in intervals), counters=counters)
+    seconds = sum(each.seconds or 0.0 for each in intervals)
+    return replace(intervals[-1], seconds=seconds, counters=counters, opening=intervals[0].opening)

@@ -19,9 +19,11 @@ from phasetune.exporters.families import (
 )
 from phasetune.exporters.intake import JSON, MAX_BATCH_BYTES, PROTOBUF, Intake, inflated
 from phasetune.exporters.watcher import Watcher
-from phasetune.exporters.web import bounded_body, plain_app
+from phasetune.exporters.web import Uploads, bounded_body, plain_app
 
 CACHE_SECONDS = 4.5
+MAX_CONNECTIONS = 4096
+"""Beyond them even /healthz is refused, which would restart the sidecar and make its pod unready."""
 
 
 class Sidecar:
@@ -51,7 +53,7 @@ class Sidecar:
         return self._distributions()[0] + self._state()
 
     def app(self) -> FastAPI:
-        app = plain_app()
+        app, uploads = plain_app(), Uploads(3 * MAX_BATCH_BYTES)
 
         @app.get("/healthz")
         async def health() -> Response:
@@ -75,7 +77,7 @@ class Sidecar:
             content_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
             if content_type not in (PROTOBUF, JSON):
                 raise HTTPException(415, f"send OTLP as {PROTOBUF} or {JSON}")
-            body = await bounded_body(request, MAX_BATCH_BYTES)
+            body = await bounded_body(request, MAX_BATCH_BYTES, uploads)
             try:
                 self.intake.receive(inflated(body, request.headers.get("content-encoding", "")), content_type)
             except InputError as error:

@@ -10,7 +10,7 @@ import httpx
 from phasetune.errors import InputError
 from phasetune.exporters.recorder import RETENTION_SECONDS, STALE_SECONDS, Recorder
 from phasetune.observation import Observation
-from phasetune.sources.http import base_url, fetch, without_password
+from phasetune.sources.http import base_url, fetch_lines, without_password
 from phasetune.sources.live import LiveReader
 from phasetune.sources.scrape import parse_scrape
 
@@ -38,8 +38,7 @@ class Watcher:
 
     def poll(self) -> None:
         try:
-            text = fetch(self.client, f"{self.url}/metrics").decode(errors="replace")
-            scrape = parse_scrape(text, self.model)
+            scrape = parse_scrape(fetch_lines(self.client, f"{self.url}/metrics"), self.model)
             with self.lock:
                 self.recorder.add_scrape(scrape, time.time())
             self._complain("scrape", "")

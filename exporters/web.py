@@ -1,12 +1,17 @@
 """What phasetune's HTTP servers have in common."""
 
+import asyncio
 import socket
 from typing import Any
 
 import uvicorn
 from fastapi import FastAPI, HTTPException, Request
+from starlette.requests import ClientDisconnect
 
 from phasetune.errors import InputError
+
+BODY_SECONDS = 10.0
+_HANG_UP = {"connection": "close"}
 
 
 def listen(address: str) -> socket.socket:
@@ -28,13 +33,13 @@ def plain_app() -> FastAPI:
     return FastAPI(openapi_url=None, docs_url=None, redoc_url=None)
 
 
-def server(app: FastAPI, **settings: Any) -> uvicorn.Server:
+def server(app: FastAPI, connections: int = 256, **settings: Any) -> uvicorn.Server:
     config = uvicorn.Config(
         app,
         log_level="warning",
         lifespan="off",
         ws="none",
-        limit_concurrency=256,
+        limit_concurrency=connections,
         timeout_keep_alive=75,
         timeout_graceful_shutdown=3,
         **settings,
@@ -42,13 +47,31 @@ def server(app: FastAPI, **settings: Any) -> uvicorn.Server:
     return uvicorn.Server(config)
 
 
-async def bounded_body(request: Request, limit: int) -> bytes:
+class Uploads:
+    """The memory that bodies still on their way may take together. Senders that stall must not add up."""
+
+    def __init__(self, room: int) -> None:
+        self.room = room
+
+
+async def bounded_body(request: Request, limit: int, uploads: Uploads | None = None) -> bytes:
     too_large = HTTPException(413, f"the body is larger than {limit >> 20} MiB")
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > limit:
-            raise too_large
-    return bytes(body)
+    chunks, size, uploads = [], 0, uploads or Uploads(limit)
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            async for chunk in request.stream():
+                chunks.append(chunk)
+                size, uploads.room = size + len(chunk), uploads.room - len(chunk)
+                if size > limit:
+                    raise too_large
+                # A batch of the usual size comes in one piece, and so always finds room.
+                if uploads.room < 0 and size < int(request.headers.get("content-length", limit)):
+                    raise HTTPException(503, "too many bodies are on their way; send it again", _HANG_UP)
+        return b"".join(chunks)
+    except (TimeoutError, ClientDisconnect):
+        raise HTTPException(408, f"the body did not arrive within {BODY_SECONDS:g} s", _HANG_UP) from None
+    finally:
+        uploads.room += size
+        chunks.clear()  # The error's traceback would keep them.

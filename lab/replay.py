@@ -15,7 +15,7 @@ from phasetune.errors import InputError
 from phasetune.observation import Observation, observe_requests
 from phasetune.requests import Request
 from phasetune.sources.http import base_url, without_password
-from phasetune.tuner.twin.workload import PREFIX_BLOCK_TOKENS
+from phasetune.table import PREFIX_BLOCK_TOKENS
 
 # Ordinary tokens in every vocabulary in use.
 TOKEN_IDS = range(300, 20_000)

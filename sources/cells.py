@@ -2,25 +2,43 @@
 
 import math
 import re
-from datetime import UTC, datetime
+from datetime import UTC, datetime, tzinfo
 from typing import Any
 
-from dateutil import parser
+from dateutil import parser, tz
+
+from phasetune.errors import InputError
 
 _GROUPED = re.compile(r"\d{1,3}(?:([,.' \u00a0\u202f\u2019])\d{3})(?:\1\d{3})*(?:[.,]0{1,2})?")
 _DATE_FIRST = re.compile(r"(\d{1,2})[./-](\d{1,2})[./-]\d{2,4}\b")
 _DEFAULT = datetime(1, 1, 1)
-_SPREADSHEET_DAYS = (36526, 73051)
-"""The years 2000 to 2100, as spreadsheets count days."""
+_MANY_GROUPS = re.compile(r"\d{1,3}(?:([,.' \u00a0\u202f\u2019])\d{3})(?:\1\d{3})*(?:(?!\1)[.,](\d+))?")
+_BLANK = frozenset(("", "null", "none", "nan", "n/a", "na"))
+_TRUTH = dict.fromkeys(("true", "t", "yes", "y", "1", "1.0"), True) | dict.fromkeys(
+    ("false", "f", "no", "n", "0", "0.0"), False
+)
+_GOOD_STATUS = ("ok", "success", "successful", "succeeded", "completed", "complete", "finished", "done")
+_BAD_STATUS = ("err", "fail", "time", "abort", "cancel", "reject", "refus")
 
 
 def blank(cell: Any) -> bool:
-    return cell is None or (isinstance(cell, str) and cell.strip().lower() in ("", "null", "none", "nan", "n/a", "na"))
+    return cell is None or (isinstance(cell, str) and cell.strip().lower() in _BLANK)
+
+
+def _spelt_number(text: str) -> float:
+    """With a decimal comma, or with groups that cannot be decimals."""
+    try:
+        return float(text.replace(",", "."))
+    except ValueError:
+        if not (found := _MANY_GROUPS.fullmatch(text.strip())):
+            raise
+        whole = found[0][: found.start(2) - 1] if found[2] else found[0]
+        return float(f"{whole.replace(found[1], '')}.{found[2] or 0}")
 
 
 def number(cell: Any) -> float:
     try:
-        value = math.nan if isinstance(cell, bool) else float(cell.replace(",", ".") if isinstance(cell, str) else cell)
+        value = _spelt_number(cell) if isinstance(cell, str) else math.nan if isinstance(cell, bool) else float(cell)
     except (TypeError, ValueError, OverflowError):
         value = math.nan
     if not math.isfinite(value):
@@ -28,24 +46,39 @@ def number(cell: Any) -> float:
     return value
 
 
+def is_number(cell: Any) -> bool:
+    try:
+        number(cell)
+    except ValueError:
+        return False
+    return True
+
+
+def truth(cell: Any) -> bool:
+    if (found := _TRUTH.get(str(cell).strip().lower())) is None:
+        raise ValueError(f"{cell!r} is neither true nor false")
+    return found
+
+
+def bad_status(cell: Any) -> bool:
+    text = str(cell).strip().lower()
+    if code := re.match(r"[1-5]\d\d\b", text):
+        return int(code[0]) >= 400
+    if text not in _GOOD_STATUS and not text.startswith(_BAD_STATUS):
+        raise ValueError(f"{cell!r} is not an HTTP status, ok or error; mend it, or rename the status column")
+    return text not in _GOOD_STATUS
+
+
 def count(cell: Any) -> int:
     """A number of tokens. It is whole, so `1.234` and `1,234` can only be grouped thousands."""
-    if isinstance(cell, str) and not cell.isdecimal() and _GROUPED.fullmatch(cell.strip()):
+    if isinstance(cell, str) and cell.isdecimal() and len(cell) < 9:
+        return int(cell)
+    if isinstance(cell, str) and _GROUPED.fullmatch(cell.strip()):
         cell = re.sub(r"[.,]0{1,2}$|\D", "", cell.strip())
     value = number(cell)
     if not (0 <= value < 1e8 and value.is_integer()):
         raise ValueError(f"{cell!r} is not a whole number of tokens")
     return int(value)
-
-
-def seconds_per_unit(values: list[float], otherwise: float) -> float:
-    """Times since 1970 show their unit by their size; others have the unit that their format gives."""
-    least, most = min(values), max(values)
-    for size, unit in ((1e17, 1e-9), (1e14, 1e-6), (1e11, 1e-3), (1e9, 1.0)):
-        if least > size:
-            return unit
-    in_days = _SPREADSHEET_DAYS[0] < least and most < _SPREADSHEET_DAYS[1] and 0 < most - least < 1 < len(values) / 10
-    return 86400.0 if in_days else otherwise
 
 
 def day_order(cell: str) -> bool | None:
@@ -56,9 +89,15 @@ def day_order(cell: str) -> bool | None:
     return int(match[1]) > 12
 
 
-def unsettled_date(cell: str) -> str | None:
+def day_and_month(cell: str) -> str | None:
     match = _DATE_FIRST.match(cell.strip())
     return match[0] if match else None
+
+
+def _zone(name: str | None, offset: int | None) -> tzinfo | None:
+    if name and offset is None:
+        raise InputError(f"the zone {name} has no one offset; write it like +02:00, or use UTC")
+    return None if offset is None else tz.tzoffset(name, offset)
 
 
 def moment(cell: str, day_first: bool = False) -> float:
@@ -68,7 +107,13 @@ def moment(cell: str, day_first: bool = False) -> float:
         parsed = datetime.fromisoformat(text)
     except ValueError:
         try:
-            parsed = parser.parse(text, dayfirst=day_first and bool(_DATE_FIRST.match(text)), default=_DEFAULT)
+            # dateutil reads GMT+0100 as POSIX does, an hour behind. Everyone else means an hour ahead.
+            text = re.sub(r"(?:GMT|UTC) ?([+-][\d:]+)(?: \(.*\))?$", r"\1", text)
+            parsed = parser.parse(
+                text, dayfirst=day_first and bool(_DATE_FIRST.match(text)), default=_DEFAULT, tzinfos=_zone
+            )
+        except InputError:
+            raise
         except (ValueError, OverflowError):
             raise ValueError(f"{cell!r} is not a date and time; write it like 2025-03-01 18:15:46.68") from None
     if parsed.year == 1 or not re.search(r"\d:\d|T\d", text):

@@ -1,14 +1,16 @@
 """Successive scrapes into what happened between them, across restarts and broken scrapes."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from phasetune.distributions import Histogram
 from phasetune.errors import InputError
 from phasetune.observation import Interval, Observation
-from phasetune.sources.scrape import EngineKey, Reading, Scrape
+from phasetune.sources.dialects import BORN_LATE
+from phasetune.sources.layout import EngineKey, Reading, Scrape
 
 FORGET_AFTER_SCRAPES = 1000
+MAX_ABSENT_ENGINES = 256
 
 
 @dataclass
@@ -32,27 +34,28 @@ class Differ:
         self.restarts += replaced or bool(reset)
         if replaced:
             self._readings.clear()
-        change = Observation(engine=scrape.info)
-        counters: dict[str, float] = defaultdict(float)
+        seconds = time - self._last_time if time is not None and self._last_time is not None else None
+        change, gauges, counters = Observation(engine=scrape.info), _gauges(scrape), Counter[str]()
+        steady = None if replaced else last
         for key, reading in scrape.engines.items():
             before = Reading() if key in reset else self._readings.get(key, Reading())
-            after = _with_derived(reading, before)
+            # Under data parallelism, SGLang counts requests for all its ranks together.
+            after = _with_derived(reading, before, reading.gauges if "running" in reading.gauges else gauges)
             self._readings[key] = Reading(
                 after.gauges, before.counters | after.counters, before.histograms | after.histograms
             )
-            # A figure that first appears on a working engine may be old, unless it was announced as still empty.
-            unused = not any(before.counters.values()) and (last is None or "output_tokens" in last.declared)
-            fresh = scrape.declared if last is None or replaced or key in reset or unused else last.declared
-            grown, histograms = _growth(before, after, fresh)
+            grown, histograms = _growth(before, after, _fresh(scrape, None if key in reset else steady, before))
             change.add_histograms(histograms)
-            for name, value in grown.items():
-                counters[name] += value
+            counters.update(grown)
+            if key in scrape.ranks:
+                interval = Interval(time, seconds, reading.gauges, grown, before.gauges or None)
+                change.ranks[scrape.ranks[key]] = Observation(intervals=[interval], histograms=histograms)
         self._forget_absent(scrape)
-        seconds = time - self._last_time if time is not None and self._last_time is not None else None
         self._last, self._last_time = scrape, time
         if stranger or (last is None and not self.from_start):
             return Observation(engine=scrape.info)
-        change.intervals.append(Interval(time, seconds, _gauges(scrape), dict(counters)))
+        opening = _gauges(steady) if steady and not reset else None
+        change.intervals.append(Interval(time, seconds, gauges, _with_failures(dict(counters)), opening))
         return change
 
     def _refuse_cut_off(self, scrape: Scrape, replaced: bool) -> None:
@@ -69,8 +72,28 @@ class Differ:
     def _forget_absent(self, scrape: Scrape) -> None:
         self._absences = {key: self._absences.get(key, 0) + 1 for key in self._readings if key not in scrape.engines}
         for key, absences in self._absences.items():
-            if absences > FORGET_AFTER_SCRAPES:
+            if absences > FORGET_AFTER_SCRAPES or len(self._absences) > MAX_ABSENT_ENGINES:
                 del self._readings[key]
+
+
+def _fresh(scrape: Scrape, last: Scrape | None, before: Reading) -> frozenset[str]:
+    """The figures that count from zero if they are new. Others may be old, and only missing from the last scrape."""
+    if last is None:
+        return scrape.declared
+    if not any(before.counters.values()) and "output_tokens" in last.declared and not last.cut_off:
+        return scrape.declared
+    whole = not last.cut_off and scrape.declared - BORN_LATE <= last.declared
+    return last.declared | BORN_LATE if whole else last.declared
+
+
+def _with_failures(counters: dict[str, float]) -> dict[str, float]:
+    """`failed` is what only the HTTP server saw: it also answers a refusal or an engine's error with 5xx."""
+    if "server_errors" in counters:
+        counted = counters.get("refused", 0.0) + counters.get("errored", 0.0)
+        counters["failed"] = max(0.0, counters.pop("server_errors") - counted)
+        if "arrivals" in counters:
+            counters["arrivals"] += counters["failed"]
+    return counters
 
 
 def _lost_figures(before: Reading | None, after: Reading) -> bool:
@@ -83,17 +106,17 @@ def _went_back(before: Reading | None, after: Reading) -> bool:
     if before is None:
         return False
     return any(value < before.counters.get(name, 0) for name, value in after.counters.items()) or any(
-        histogram.since(before.histograms[name]) is None
+        not histogram.follows(before.histograms[name])
         for name, histogram in after.histograms.items()
         if name in before.histograms
     )
 
 
-def _with_derived(reading: Reading, before: Reading) -> Reading:
+def _with_derived(reading: Reading, before: Reading, gauges: dict[str, float]) -> Reading:
     """Adds counters that no engine exports. Each is a lower bound, and so never falls."""
     counters, histograms = dict(reading.counters), reading.histograms
-    if "finished" in counters and "running" in reading.gauges and "waiting" in reading.gauges:
-        accounted = counters["finished"] + reading.gauges["running"] + reading.gauges["waiting"]
+    if "finished" in counters and "running" in gauges and "waiting" in gauges:
+        accounted = counters["finished"] + gauges["running"] + gauges["waiting"]
         # A client that hangs up leaves a first token, and nothing else.
         started = histograms["ttft"].count if "ttft" in histograms else 0.0
         counters["abandoned"] = max(started - accounted, before.counters.get("abandoned", 0.0))
@@ -140,4 +163,5 @@ def _gauges(scrape: Scrape) -> dict[str, float]:
     for reading in scrape.engines.values():
         for name, value in reading.gauges.items():
             values[name].append(value)
-    return {name: sum(found) if name in ("running", "waiting") else max(found) for name, found in values.items()}
+    added = ("running", "waiting", "deferred")
+    return {name: sum(found) if name in added else max(found) for name, found in values.items()}

@@ -14,8 +14,22 @@ class Dialect:
     """Quantities whose absence is worth telling the user."""
     passed_over: tuple[str, ...]
     """The starts of names that are known and of no use here."""
-    only_where: dict[str, tuple[str, tuple[str, ...]]] = field(default_factory=dict)
-    """For a quantity that is part of a metric: the label, and its values that count."""
+    only_where: dict[str, dict[str, str]] = field(default_factory=dict)
+    """For a quantity that is part of a metric: labels, each with a pattern for the values that count."""
+    aborts_finish: bool = True
+    """Whether the count of finished requests includes the aborted ones."""
+
+    @property
+    def spellings(self) -> dict[str, tuple[str, ...]]:
+        return self.gauges | self.counters | self.histograms
+
+
+START_TIME, HTTP_REQUESTS, LORA_INFO = "process_start_time_seconds", "http_requests_total", "lora_requests_info"
+SETTINGS = ("cache_config_info", "max_total_num_tokens")
+BORN_LATE = frozenset({"aborted", "errored", "refused", "server_errors"})
+"""Counters that may have no series until they first count."""
+_INFERENCE = ".*/(completions|responses|messages|generate|invocations|embeddings|transcriptions|pooling|score|rerank)"
+_SERVER_ERROR = "5..|429"
 
 
 VLLM = Dialect(
@@ -24,6 +38,7 @@ VLLM = Dialect(
     gauges={
         "running": ("num_requests_running",),
         "waiting": ("num_requests_waiting",),
+        "deferred": ("num_requests_waiting_by_reason",),
         "kv_usage": ("kv_cache_usage_perc", "gpu_cache_usage_perc"),
     },
     counters={
@@ -32,7 +47,9 @@ VLLM = Dialect(
         "transferred_tokens": ("prompt_tokens_by_source",),
         "finished": ("request_success",),
         "aborted": ("request_success",),
+        "errored": ("request_success",),
         "refused": ("admission_rejections",),
+        "server_errors": ("http_requests",),
         "preemptions": ("num_preemptions",),
         "prefix_queries": ("prefix_cache_queries", "gpu_prefix_cache_queries"),
         "prefix_hits": ("prefix_cache_hits", "gpu_prefix_cache_hits"),
@@ -53,8 +70,11 @@ VLLM = Dialect(
         "output_length": ("request_generation_tokens",),
     },
     only_where={
-        "aborted": ("finished_reason", ("abort", "error")),
-        "transferred_tokens": ("source", ("external_kv_transfer",)),
+        "deferred": {"reason": "deferred"},
+        "aborted": {"finished_reason": "abort|error"},
+        "errored": {"finished_reason": "error"},
+        "server_errors": {"status": _SERVER_ERROR, "handler": _INFERENCE},
+        "transferred_tokens": {"source": "external_kv_transfer"},
     },
     expected=(
         *("ttft", "itl", "tpot", "e2e", "queue", "prefill", "decode"),
@@ -63,7 +83,7 @@ VLLM = Dialect(
     passed_over=(
         *("avg_", "cache_config_info", "corrupted_requests", "cpu_", "engine_sleep_state", "estimated_", "external_"),
         *("gpu_prefix_cache_hit_rate", "iteration_tokens", "kv_block_", "kv_offload", "lora_requests_info", "mm_"),
-        *("model_", "nixl_", "num_requests_kv_fetch", "num_requests_swapped", "num_requests_waiting_by_reason"),
+        *("model_", "nixl_", "num_requests_kv_fetch", "num_requests_swapped"),
         *("prompt_tokens_cached", "prompt_tokens_recomputed", "request_inference_time", "request_max_num"),
         *("request_num_preemptions", "request_params_", "request_prefill_kv", "request_render", "scheduler_total"),
         *("spec_decode_", "tokens_total"),
@@ -79,6 +99,9 @@ SGLANG = Dialect(
         "output_tokens": ("generation_tokens",),
         "finished": ("num_requests",),
         "aborted": ("num_aborted_requests",),
+        "server_errors": ("http_responses",),
+        # The other token counters move only when a request ends.
+        "computed_tokens": ("realtime_tokens",),
         "prefix_queries": ("prompt_tokens",),
         "prefix_hits": ("cached_tokens",),
     },
@@ -91,15 +114,24 @@ SGLANG = Dialect(
         "prompt_length": ("prompt_tokens_histogram",),
         "output_length": ("generation_tokens_histogram",),
     },
+    only_where={"server_errors": {"status_code": _SERVER_ERROR, "endpoint": _INFERENCE}},
+    aborts_finish=False,
     expected=("ttft", "itl", "e2e", "queue", "running", "waiting", "kv_usage", "prompt_tokens", "output_tokens"),
     passed_over=(
         *("cache_hit_rate", "full_token_usage", "func_latency", "gen_throughput", "hicache_", "max_total_num_tokens"),
-        *("num_pages", "num_used_tokens", "page_size", "pending_prealloc", "swa_token_usage"),
+        *("num_pages", "num_used_tokens", "http_requests", "page_size", "pending_prealloc", "swa_token_usage"),
     ),
 )
 
 DIALECTS = (VLLM, SGLANG)
-ENGINE_LABELS = ("model_name", "engine", "dp_rank", "ReplicaId", "WorkerId")
-"""Labels that tell engines apart within one scrape."""
+PREFIXES = tuple(prefix for dialect in DIALECTS for prefix in dialect.prefixes)
+ENGINE_LABELS = {
+    "model_name": "model",
+    "ReplicaId": "replica",
+    "WorkerId": "worker",
+    "engine": "rank",
+    "dp_rank": "rank",
+}
+"""Labels that tell engines apart within one scrape, and what people call them."""
 REPEATING_LABELS = ("tp_rank", "pp_rank")
 """SGLang can repeat one engine's figures for each of its shards."""

@@ -5,7 +5,7 @@ import gzip
 import io
 import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from phasetune.errors import InputError
@@ -34,14 +34,16 @@ def read_lines(path: Path) -> Iterator[str]:
         raise InputError(f"{path}: cannot read it: {getattr(error, 'strerror', None) or error}") from None
 
 
+def joined(lines: Iterable[str], source: str, limit: int) -> str:
+    text = io.StringIO()
+    for line in lines:
+        if text.tell() + text.write(line) > limit:
+            raise InputError(f"{source}: larger than {limit >> 20} MiB, the limit for a file of its kind")
+    return text.getvalue()
+
+
 def read_text(path: Path, limit: int = MAX_DOCUMENT_CHARACTERS) -> str:
-    lines, size = [], 0
-    for line in read_lines(path):
-        size += len(line)
-        if size > limit:
-            raise InputError(f"{path}: larger than {limit >> 20} MiB, the limit for a file of its kind")
-        lines.append(line)
-    return "".join(lines)
+    return joined(read_lines(path), str(path), limit)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -1,134 +1,132 @@
-"""Saved scrapes and traces, as observations."""
+"""Saved scrapes and traces, as observations. Each file is read once, so it may be a pipe."""
 
-import re
-from itertools import islice, pairwise
+from collections.abc import Iterator
+from itertools import chain, pairwise
 from pathlib import Path
 
+import numpy as np
+
 from phasetune.errors import InputError
-from phasetune.observation import Observation, observe_requests
-from phasetune.requests import Request
-from phasetune.sources import cells
-from phasetune.sources.deltas import Differ
-from phasetune.sources.files import read_lines, read_text
-from phasetune.sources.scrape import MAX_SCRAPE_BYTES, PREFIXES, parse_scrape
-from phasetune.sources.traces import read_trace
+from phasetune.observation import Interval, Observation, observe_requests
+from phasetune.sources.files import read_lines
+from phasetune.sources.options import NO_OPTIONS, TraceOptions
+from phasetune.sources.scrape import looks_like_scrape
+from phasetune.sources.snapshots import Snapshots, natural_order
+from phasetune.sources.traces import Trace, TraceReader
 
-TIMES_FILE = "times.txt"
-
-
-def is_scrape(path: Path) -> bool:
-    starts = ("# HELP ", "# TYPE ", "python_gc_", "process_", *PREFIXES)
-    return any(line.startswith(starts) for line in islice(read_lines(path), 3))
+SCRAPE_WITHIN_LINES = 50
+KEPT_REQUESTS, KEPT_STRETCHES = 250_000, 25
+"""Of a longer trace, all requests are measured, but only stretches of it are kept for a closer look."""
 
 
-def split_sources(paths: list[Path]) -> tuple[list[Path], list[Path]]:
-    """The scrapes and the traces among files and folders."""
-    scrapes: list[Path] = []
-    traces: list[Path] = []
-    for path in paths:
-        if not path.is_dir():
-            (scrapes if is_scrape(path) else traces).append(path)
-            continue
-        inner = path / "scrapes" if (path / "scrapes").is_dir() else path
-        files = sorted((f for f in inner.iterdir() if f.is_file() and not f.name.startswith(".")), key=_natural)
-        found = [file for file in files if ".prom" in file.suffixes or is_scrape(file)]
-        logs = sorted(file for file in path.iterdir() if ".jsonl" in file.suffixes)
-        if not found and not logs:
-            raise InputError(f"{path}: holds no saved scrapes and no .jsonl traces")
-        scrapes += found
-        traces += logs
-    return scrapes, traces
+def _opened(path: Path) -> tuple[bool, Iterator[str]]:
+    """Whether it is a scrape, perhaps under `curl -i`'s headers, and its lines."""
+    lines, head = read_lines(path), []
+    for line in lines:
+        head.append(line)
+        if looks_like_scrape(line) or line.lstrip().startswith(("{", "[")) or len(head) == SCRAPE_WITHIN_LINES:
+            break
+    return bool(head) and looks_like_scrape(head[-1]), chain(head, lines)
 
 
-def read_saved(paths: list[Path], interval: float | None, model: str | None, notes: list[str]) -> list[Observation]:
+def _files_in(folder: Path) -> list[Path]:
+    inner = folder / "scrapes" if (folder / "scrapes").is_dir() else folder
+    files = sorted((f for f in inner.iterdir() if f.is_file() and not f.name.startswith(".")), key=natural_order)
+    found = [file for file in files if ".prom" in file.suffixes or _opened(file)[0]]
+    logs = sorted(file for file in folder.iterdir() if ".jsonl" in file.suffixes)
+    if not found and not logs:
+        raise InputError(f"{folder}: holds no saved scrapes and no .jsonl traces")
+    return found + logs
+
+
+def read_saved(
+    paths: list[Path], interval: float | None, model: str | None, notes: list[str], options: TraceOptions = NO_OPTIONS
+) -> list[Observation]:
     """One for each engine. Scrapes in different folders, or traces of the same time, are different engines."""
-    scrapes, traces = split_sources(paths)
-    folders: dict[Path, list[Path]] = {}
-    for path in scrapes:
-        folders.setdefault(path.parent, []).append(path)
+    folders: dict[Path, Snapshots] = {}
+    traces: list[tuple[Path, Trace]] = []
     seen: set[int] = set()
-    logs: list[tuple[Path, list[Request]]] = []
-    for path in traces:
-        trace = read_trace(path, seen)
-        notes += trace.notes
+    for path in dict.fromkeys(chain.from_iterable(_files_in(path) if path.is_dir() else [path] for path in paths)):
+        is_scrape, lines = _opened(path)
+        if is_scrape or ".prom" in path.suffixes:
+            folders.setdefault(path.parent, Snapshots(interval, model)).add(path, lines)
+        else:
+            traces.append((path, TraceReader(str(path), options, seen_spans=seen).read(lines)))
+            notes += traces[-1][1].notes
+    scraped = [engine for snapshots in folders.values() for engine in snapshots.observations(notes)]
+    engines = _traced_engines(traces, one_engine=len(scraped) == 1)
+    for engine, scrapes in zip(engines, scraped, strict=False):
+        engine.intervals = []  # Counters know the totals better.
+        engine.merge(scrapes)
+    return engines + scraped[len(engines) :]
+
+
+def _traced_engines(traces: list[tuple[Path, Trace]], one_engine: bool) -> list[Observation]:
+    groups: list[list[Trace]] = []
+    names = []
+    for path, trace in traces:
         same = next(
-            (earlier for _, earlier in logs if len(folders) == 1 or not _concurrent(earlier, trace.requests)), None
+            (group for group in groups if one_engine or not any(_concurrent(each, trace) for each in group)), None
         )
         if same is None:
-            logs.append((path, trace.requests))
+            groups.append([trace])
+            names.append(str(path))
         else:
-            same += trace.requests
-    for (path, requests), (other_path, others) in pairwise(logs):
+            same.append(trace)
+    # Totals speak for all requests, so either every engine has them or none.
+    whole = sum(len(t.requests) for _, t in traces) <= KEPT_REQUESTS and not any(
+        t.run and t.run.totals for _, t in traces
+    )
+    engines = [_observed(name, group, whole) for name, group in zip(names, groups, strict=True)]
+    for one, other in pairwise(engines):
         # Client-side logs number their requests alike, but only a prefill engine answers all with one token.
-        one_side = any(all(request.output_tokens == 1 for request in side) for side in (requests, others))
-        if one_side and {request.id for request in requests if request.id} & {request.id for request in others}:
-            raise InputError(f"{path} and {other_path} are two sides of the same requests; use --prefill and --decode")
-    engines = [observe_requests(str(path), sorted(requests, key=lambda r: r.arrival)) for path, requests in logs]
-    for index, (folder, files) in enumerate(folders.items()):
-        if index == len(engines):
-            engines.append(Observation(name=str(folder if len(files) > 1 else files[0])))
-        engines[index].merge(read_scrapes(files, interval, model, notes))
+        one_side = any(all(request.output_tokens == 1 for request in side.requests) for side in (one, other))
+        if one_side and {request.id for request in one.requests if request.id} & {
+            request.id for request in other.requests
+        }:
+            raise InputError(
+                f"{one.name} and {other.name} are two sides of the same requests; use --prefill and --decode"
+            )
     return engines
 
 
-def _concurrent(first: list[Request], second: list[Request]) -> bool:
+def _concurrent(first: Trace, second: Trace) -> bool:
     """Rotated files of one engine overlap only at their ends."""
-    spans = [(min(times), max(times)) for each in (first, second) if (times := [r.arrival for r in each if r.ttft])]
-    if len(spans) < 2:
+    tables = [each.requests.columns for each in (first, second) if "ttft" in each.requests.columns]
+    if len(tables) < 2:
         return False
-    (start, end), (other_start, other_end) = spans
-    return min(end, other_end) - max(start, other_start) > min(end - start, other_end - other_start) / 2
+    (start, end), (other_start, other_end) = (each["arrival"][~np.isnan(each["ttft"])][[0, -1]] for each in tables)
+    return bool(min(end, other_end) - max(start, other_start) > min(end - start, other_end - other_start) / 2)
 
 
-def read_scrapes(paths: list[Path], interval: float | None, model: str | None, notes: list[str]) -> Observation:
-    observation, differ, problems = Observation(), Differ(from_start=len(paths) == 1), []
-    for path, time in _in_time_order(paths, interval):
-        text = read_text(path, MAX_SCRAPE_BYTES)
-        try:
-            change = differ.advance(parse_scrape(text, model), time)
-        except InputError as error:
-            problems.append(f"{path}: {error}")
-            continue
-        observation.merge(change)
-        observation.engine = change.engine
-        if not text.endswith("\n"):
-            notes.append(f"{path}: its last line may be cut off, and was left out")
-    if not observation.intervals:
-        raise InputError(problems[0] if problems else f"{paths[0]}: the scrapes come from different engines")
-    notes += [f"left out {problem}" for problem in problems]
-    if differ.restarts:
-        notes.append(f"counters were reset {differ.restarts} time(s): the engine restarted, or files are out of order")
+def _observed(name: str, traces: list[Trace], whole: bool) -> Observation:
+    observation = Observation(name=name, doubts=tuple(doubt for trace in traces for doubt in trace.doubts))
+    kept_share = min(1.0, KEPT_REQUESTS / max(1, sum(len(trace.requests) for trace in traces)))
+    for trace in traces:
+        table, size = trace.requests, len(trace.requests) // KEPT_STRETCHES + 1
+        for start in range(0, len(table), size):
+            kept = table[start : start + max(1, round(size * kept_share))]
+            observation.merge(observe_requests(name, kept))
+            for rest in range(start + len(kept), start + size, 10_000) if "ttft" in table.columns else ():
+                for request in table[rest : min(rest + 10_000, start + size)]:
+                    observation.measure(request)
+        if trace.run and trace.run.gaps.count:
+            observation.sketch("itl").merge(trace.run.gaps)
+        if table and not whole:
+            observation.intervals.append(_totals(trace))
+    observation.requests.sort(key=lambda request: request.arrival)
     return observation
 
 
-def _natural(path: Path) -> list[tuple[int, str]]:
-    return [(int(part), "") if part.isdecimal() else (0, part) for part in re.split(r"(\d+)", path.name)]
-
-
-def _in_time_order(paths: list[Path], interval: float | None) -> list[tuple[Path, float | None]]:
-    times = [_time_of(path) for path in paths]
-    timed = sorted((time, path) for time, path in zip(times, paths, strict=True) if time is not None)
-    if len(timed) == len(paths):
-        for (time, path), (next_time, next_path) in pairwise(timed):
-            if time == next_time:
-                raise InputError(f"{path} and {next_path} are from the same moment; give the scrapes of one engine")
-        paths = [path for _, path in timed]
-        if interval is None:
-            return [(path, time) for time, path in timed]
-    return [(path, None if interval is None else index * interval) for index, path in enumerate(paths)]
-
-
-def _time_of(path: Path) -> float | None:
-    """From a name like `0010s.prom`, or from a line like `idle 1798178427.5` in times.txt beside it."""
-    if match := re.search(r"(?:^|[-_])(\d+(?:\.\d+)?)s\.", path.name):
-        return float(match[1])
-    listing = path.with_name(TIMES_FILE)
-    if listing.is_file():
-        for number, line in enumerate(read_lines(listing), 1):
-            name, _, time = line.strip().partition(" ")
-            if name and re.search(rf"(?:^|-){re.escape(name)}(?:\.|$)", path.name):
-                try:
-                    return cells.number(time)
-                except ValueError as error:
-                    raise InputError(f"{listing}:{number}: {error}") from None
-    return None
+def _totals(trace: Trace) -> Interval:
+    table, served = trace.requests, ~trace.requests.failed
+    counted = {"sent": len(table), "served": served.sum(), "failed": table.failed.sum(), "seconds": table.seconds}
+    totals = (trace.run and trace.run.totals) or counted
+    counters = {
+        "arrivals": float(totals["sent"]),
+        "finished": float(totals["served"]),
+        "failed": float(totals["failed"]),
+    }
+    for name in ("prompt_tokens", "output_tokens"):
+        counters[name] = float(table.columns[name].sum(where=served) * totals["served"] / max(1, served.sum()))
+    return Interval(None, totals["seconds"], {}, counters)

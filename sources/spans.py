@@ -62,7 +62,8 @@ def proto_spans(batch: "ExportTraceServiceRequest") -> Iterator[Span]:
 def _request(start_nanoseconds: Any, fields: dict[str, Any]) -> Request | None:
     try:
         arrival, prompt, output = int(start_nanoseconds) / 1e9, int(fields.pop("prompt")), int(fields.pop("output"))
-        request_id = str(fields.pop("id", ""))[:256]
+        # JSON can spell half a surrogate pair, which cannot be written out again.
+        request_id = str(fields.pop("id", ""))[:256].encode(errors="replace").decode()
         times = {phase: float(seconds) for phase, seconds in fields.items()}
     except (KeyError, TypeError, ValueError, OverflowError):
         return None

@@ -1,20 +1,44 @@
-"""Traces with one row per request: Azure's CSV, Mooncake's JSON lines and engine request logs."""
+"""Traces with one row per request: CSV as Azure's and BurstGPT's, JSON lines as Mooncake's and Bailian's, and logs."""
 
 import csv
 import functools
+import math
 import re
+from array import array
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain
 from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
 
 from phasetune.errors import InputError
 from phasetune.requests import Request
 from phasetune.sources import cells
+from phasetune.sources.clocks import UNIT_NAMES, Clock
+from phasetune.sources.collector import Collector
+from phasetune.sources.options import SECONDS_PER, TraceOptions
+from phasetune.table import TIMINGS, RequestTable
 
 _COLUMNS = {
     "arrival": ("timestamp", "arrivaltime", "arrival", "arrivedat", "time"),
-    "prompt": ("contexttokens", "inputlength", "inputtoks", "prompttokens", "inputtokens", "numprefilltokens"),
-    "output": ("generatedtokens", "outputlength", "outputtoks", "outputtokens", "completiontokens", "numdecodetokens"),
+    "prompt": (
+        "contexttokens",
+        "inputlength",
+        "inputtoks",
+        "prompttokens",
+        "inputtokens",
+        "numprefilltokens",
+        "requesttokens",
+    ),
+    "output": (
+        "generatedtokens",
+        "outputlength",
+        "outputtoks",
+        "outputtokens",
+        "completiontokens",
+        "numdecodetokens",
+        "responsetokens",
+    ),
     "blocks": ("hashids",),
     "id": ("requestid",),
     "queued": ("queuedts",),
@@ -24,17 +48,51 @@ _COLUMNS = {
     "ttft": ("ttft",),
     "e2e": ("e2e",),
     "failed": ("failed",),
+    "success": ("success",),
+    "status": ("status", "statuscode", "httpstatus"),
+    "error": ("error",),
 }
 _FIELDS = {spelling: field for field, spellings in _COLUMNS.items() for spelling in spellings}
+_STAMPS = ("queued", "scheduled", "first", "last")
+_OUTCOMES: dict[str, Callable[[Any], bool]] = {
+    "failed": cells.truth,
+    "success": lambda cell: not cells.truth(cell),
+    "status": cells.bad_status,
+    "error": lambda cell: str(cell).strip().lower() not in ("false", "0", "no", "-", "{}"),
+}
+_UNITS = {"sec": "s", "secs": "s", "millis": "ms"} | {name: unit for unit, name in UNIT_NAMES.items()}
+_UNITS |= {unit: unit for unit in ("ns", "us", "ms", "s")}
+_FORMATS = (
+    ("chatid", "Bailian's trace", "s"),
+    ("requesttokens", "BurstGPT's trace", "s"),
+    ("queuedts", "a request log", "s"),
+    ("arrival", "a table of requests", "s"),
+    ("arrivaltime", "a table of requests", "s"),
+    ("arrivedat", "a table of requests", "s"),
+    ("inputlength", "Mooncake's trace", "ms"),
+    ("contexttokens", "Azure's trace", None),
+)
+"""A column that tells the format, its name, and the unit of its times."""
 _HEADER_WITHIN_LINES = 50
+SLOWEST_TOKEN_SECONDS = 1.0
 Row = tuple[int, dict[str, Any]]
 """A line number, and the cells by their column's name."""
 T = TypeVar("T")
 
 
-@functools.lru_cache(maxsize=512)
 def _plain(name: str) -> str:
-    return re.sub(r"[^a-z0-9]", "", name.lower())
+    return re.sub(r"[^a-z0-9]", "", name.lower().replace("µ", "u"))
+
+
+@functools.lru_cache(maxsize=512)
+def _column(name: str) -> tuple[str | None, str | None]:
+    """What a column holds, and the unit if its name ends in one, like `timestamp_ms` or `TTFT (s)`."""
+    plain = _plain(name)
+    for ending, unit in {"": None, **_UNITS}.items():
+        field = _FIELDS.get(plain.removesuffix(ending))
+        if field and (not ending or field in ("arrival", "ttft", "e2e")):
+            return field, unit
+    return None, None
 
 
 def csv_rows(lines: Iterable[str], source: str) -> Iterator[Row]:
@@ -44,9 +102,11 @@ def csv_rows(lines: Iterable[str], source: str) -> Iterator[Row]:
     try:
         for row in reader:
             line = offset + reader.line_num
-            if not any(map(str.strip, row)) or row[0].startswith("#") or row == header:
+            # A spreadsheet's errors, like #N/A, start as comments do.
+            comment = row and row[0].startswith("#") and not (len(row) > 2 and re.fullmatch(r"#[A-Z#]\S*", row[0]))
+            if comment or row == header or not any(map(str.strip, row)):
                 continue
-            if any(map(str.strip, row[len(header) :])):
+            if len(row) > len(header) and any(map(str.strip, row[len(header) :])):
                 raise InputError(f"{source}:{line}: {len(row)} cells under {len(header)} columns; quote or remove some")
             yield line, dict(zip(header, row, strict=False))
     except csv.Error as error:
@@ -57,7 +117,7 @@ def _find_header(lines: Iterator[str], source: str) -> tuple[list[str], str, int
     for number, line in zip(range(1, _HEADER_WITHIN_LINES), lines, strict=False):
         for delimiter in ",;\t|":
             header = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), [])
-            fields = [field for name in header if (field := _FIELDS.get(_plain(name)))]
+            fields = [field for name in header if (field := _column(name)[0])]
             if {"prompt", "output"} <= set(fields):
                 if len(set(fields)) < len(fields):
                     raise InputError(f"{source}:{number}: two columns give the same thing; keep one")
@@ -67,94 +127,123 @@ def _find_header(lines: Iterator[str], source: str) -> tuple[list[str], str, int
     )
 
 
-def row_requests(rows: Iterable[Row], source: str) -> list[Request]:
-    rows = iter(rows)
-    first = next(rows, None)
-    if first is None:
-        return []
-    # Mooncake's timestamps are milliseconds.
-    unit = 1e-3 if {"inputlength", "timestamp"} <= set(map(_plain, first[1])) else 1.0
-    table = [
-        (
-            line,
-            {
-                field: cell
-                for name, cell in row.items()
-                if (field := _FIELDS.get(_plain(name))) and not cells.blank(cell)
-            },
+class Rows:
+    """Takes rows one by one. Units are settled at the end, when the whole column has been seen."""
+
+    def __init__(self, source: str, options: TraceOptions, as_load: bool) -> None:
+        self.source, self.options, self.as_load = source, options, as_load
+        self.format = "a table of requests"
+        self._usual_unit: str | None = None
+        self._collector, self._clock = Collector(source), Clock(source)
+        self._names: tuple[str, ...] = ()
+        self._fields: list[tuple[str, str]] = []
+        self._units: dict[str, str] = {}
+        self._queued = array("d")
+        self._line = 0
+        self._values: dict[str, Any] = {}
+
+    def __len__(self) -> int:
+        return len(self._collector)
+
+    def _learn(self, names: tuple[str, ...]) -> None:
+        if not self._names:
+            plain = set(map(_plain, names))
+            self.format, self._usual_unit = next(
+                (each[1:] for each in _FORMATS if each[0] in plain), (self.format, None)
+            )
+        self._names, self._fields = names, [(name, field) for name in names if (field := _column(name)[0])]
+        self._units |= {field: unit for field, unit in map(_column, names) if field and unit}
+
+    def _cell(self, field: str, convert: Callable[[Any], T]) -> T:
+        try:
+            return convert(self._values[field])
+        except KeyError:
+            spellings = ", ".join(_COLUMNS[field][:3])
+            raise InputError(f"{self.source}:{self._line}: no {field} value; it goes by {spellings}") from None
+        except (ValueError, TypeError, OverflowError) as error:
+            raise InputError(f"{self.source}:{self._line}: {field}: {error}") from None
+
+    def add(self, line: int, row: dict[str, Any]) -> None:
+        if (names := tuple(row)) != self._names:
+            self._learn(names)
+        values = {field: cell for name, field in self._fields if not cells.blank(cell := row[name])}
+        self._line, self._values = line, values
+        failed = not values.keys().isdisjoint(_OUTCOMES) and any(
+            self._cell(field, convert) for field, convert in _OUTCOMES.items() if field in values
         )
-        for line, row in chain([first], rows)
-    ]
-    arrivals = _arrivals(table, unit, source)
-    return [_request(row, arrival, source) for row, arrival in zip(table, arrivals, strict=True)]
+        if failed:
+            self._values = values = {"prompt": 0, "output": 0} | values
+        if "queued" in values:
+            self._queued.extend([math.nan] * (len(self) - len(self._queued)) + [self._cell("queued", cells.number)])
+        time = "arrival" if "arrival" in values or "queued" not in values else "queued"
+        arrival = self._cell(time, lambda cell: self._clock.read(cell, line))
+        prompt, output = self._cell("prompt", cells.count), self._cell("output", cells.count)
+        request = Request(arrival, prompt or 1, output or 1, failed=failed or not output)
+        if len(values) > 3:
+            blocks = self._cell("blocks", _blocks) if self.as_load and "blocks" in values else ()
+            timings = (None,) * len(TIMINGS) if request.failed else self._timings()
+            request = Request(*request[:3], *timings, str(values.get("id", "")), request.failed, blocks)  # type: ignore[call-arg,arg-type]
+        self._collector.add(request)
 
-
-def _cell(row: Row, field: str, convert: Callable[[Any], T], source: str) -> T:
-    line, values = row
-    if field not in values:
-        raise InputError(f"{source}:{line}: no {field} value; it goes by {', '.join(_COLUMNS[field][:3])}")
-    try:
-        return convert(values[field])
-    except (ValueError, TypeError) as error:
-        raise InputError(f"{source}:{line}: {field}: {error}") from None
-
-
-def _arrivals(table: list[Row], unit: float, source: str) -> list[float]:
-    """A request log's timings start at `queued_ts`, so that is its arrival, moved onto the wall clock."""
-    queued = {at: _cell(row, "queued", cells.number, source) for at, row in enumerate(table) if "queued" in row[1]}
-    if len(queued) == len(table) and not all("arrival" in values for _, values in table):
-        return list(queued.values())
-    stated = _times(table, unit, source)
-    offset = max((stated[at] - time for at, time in queued.items()), default=0)
-    return [queued[at] + offset if at in queued else time for at, time in enumerate(stated)]
-
-
-def _times(table: list[Row], unit: float, source: str) -> list[float]:
-    try:
-        cells.number(table[0][1].get("arrival"))
-    except ValueError:
-        texts = [_cell(row, "arrival", str, source) for row in table]
-        orders = {cells.day_order(text) for text in texts} - {None}
-        # Only differences between times matter, so within one day the order of day and month does not.
-        if len(orders) > 1 or (not orders and len({cells.unsettled_date(text) for text in texts} - {None}) > 1):
+    def _timings(self) -> tuple[float | None, ...]:
+        """As Request has them, but still in the file's units."""
+        values, place = self._values, f"{self.source}:{self._line}"
+        if all(stamp in values for stamp in _STAMPS):
+            queued, scheduled, first, last = times = [self._cell(stamp, cells.number) for stamp in _STAMPS]
+            if times != sorted(times):
+                raise InputError(f"{place}: queued_ts, scheduled_ts, first_token_ts and last_token_ts must rise")
+            return first - queued, None, last - queued, None, scheduled - queued, first - scheduled, None
+        if "ttft" not in values:
+            return (None,) * len(TIMINGS)
+        ttft, e2e = self._cell("ttft", cells.number), self._cell("e2e", cells.number) if "e2e" in values else None
+        scale = (
+            SECONDS_PER[self._units.get("e2e", "s")] / SECONDS_PER[self._units.get("ttft", "s")]
+            if {"ttft", "e2e"} <= self._units.keys()
+            else 1
+        )
+        if ttft < 0 or (e2e is not None and ttft > (e2e := e2e * scale) * (1 + 1e-9)):
             raise InputError(
-                f"{source}:{table[0][0]}: cannot tell day from month in {texts[0]!r}; write dates like 2025-03-01"
-            ) from None
-        return [_cell(row, "arrival", lambda cell: cells.moment(str(cell), True in orders), source) for row in table]
-    values = [_cell(row, "arrival", cells.number, source) for row in table]
-    unit = cells.seconds_per_unit(values, unit)
-    return [value * unit for value in values]
+                f"{place}: ttft must lie between 0 and e2e; if their units differ, name them like ttft_ms and e2e_s"
+            )
+        return ttft, None, e2e, None, None, None, None
+
+    def table(self, notes: list[str]) -> RequestTable:
+        columns = self._collector.columns()
+        stated = self.options.time_unit or self._units.get("arrival")
+        arrival, taken = self._clock.seconds(columns.pop("arrival"), stated, self._usual_unit)
+        notes.append(taken)
+        unit = self._latency_unit(columns) if "ttft" in columns else "s"
+        for name in columns.keys() & TIMINGS:
+            columns[name] *= SECONDS_PER[unit]
+        if "ttft" in columns:
+            notes.append(f"latencies are {UNIT_NAMES[unit]}")
+        if "e2e" in columns:
+            columns["decode"] = np.maximum(0.0, columns["e2e"] - columns["ttft"])
+        if self._queued and "ttft" in columns:
+            # A request log's timings start at `queued_ts`, so that is its arrival, moved onto the wall clock.
+            queued, logged = np.asarray(self._queued) * SECONDS_PER[unit], arrival[: len(self._queued)]
+            np.copyto(logged, queued + np.nanmax(logged - queued), where=~np.isnan(queued))
+            del queued, logged
+        columns["arrival"], self._queued, self._clock = arrival, array("d"), Clock(self.source)
+        del arrival
+        return self._collector.table(columns, self.options.block_size, notes)
+
+    def _latency_unit(self, columns: dict[str, NDArray[Any]]) -> str:
+        if stated := self.options.latency_unit or self._units.get("ttft") or self._units.get("e2e"):
+            return stated
+        rows = np.flatnonzero(~np.isnan(columns["ttft"]))[:10_000]
+        ttft, gaps = columns["ttft"][rows], columns["output_tokens"][rows] - 1
+        decode = columns["e2e"][rows] - ttft if "e2e" in columns else np.full(len(rows), np.nan)
+        known = (gaps > 0) & (decode > 0)
+        slow = np.median(decode[known] / gaps[known]) > SLOWEST_TOKEN_SECONDS if known.any() else ttft.min() >= 10
+        if slow and not self.as_load:
+            raise InputError(
+                f"{self.source}: as seconds, its latencies are too long to be likely, so they may be milliseconds; "
+                "give the unit, as --latency-unit ms or --latency-unit s"
+            )
+        return "s"
 
 
 def _blocks(cell: Any) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"-?\d+", cell) if isinstance(cell, str) else cell))
-
-
-def _request(row: Row, arrival: float, source: str) -> Request:
-    line, values = row
-    request = Request(
-        arrival,
-        max(1, _cell(row, "prompt", cells.count, source)),
-        max(1, _cell(row, "output", cells.count, source)),
-        id=str(values.get("id", "")),
-        failed=str(values.get("failed")).lower() == "true",
-        prefix_blocks=_cell(row, "blocks", _blocks, source) if "blocks" in values else (),
-    )
-    stamps = ("queued", "scheduled", "first", "last")
-    if all(stamp in values for stamp in stamps):
-        queued, scheduled, first, last = times = [_cell(row, stamp, cells.number, source) for stamp in stamps]
-        if times != sorted(times):
-            raise InputError(f"{source}:{line}: queued_ts, scheduled_ts, first_token_ts and last_token_ts must rise")
-        return request._replace(
-            ttft=first - queued,
-            queue=scheduled - queued,
-            prefill=first - scheduled,
-            decode=last - first,
-            e2e=last - queued,
-        )
-    if "ttft" in values and "e2e" in values:
-        ttft, e2e = (_cell(row, phase, cells.number, source) for phase in ("ttft", "e2e"))
-        if not 0 <= ttft <= e2e:
-            raise InputError(f"{source}:{line}: ttft must lie between 0 and e2e, both in seconds")
-        return request._replace(ttft=ttft, decode=e2e - ttft, e2e=e2e)
-    return request
+    # An unsigned 64-bit hash would not fit the table.
+    return tuple([hash(int(name)) for name in (re.findall(r"-?\d+", cell) if isinstance(cell, str) else cell)])

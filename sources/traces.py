@@ -8,101 +8,183 @@ from pathlib import Path
 from typing import Any
 
 from phasetune.errors import InputError
-from phasetune.requests import Request
-from phasetune.sources.files import read_lines, read_text
-from phasetune.sources.results import is_result, result_requests
+from phasetune.sources.clocks import too_coarse
+from phasetune.sources.collector import Collector
+from phasetune.sources.files import MAX_DOCUMENT_CHARACTERS, joined, read_lines
+from phasetune.sources.options import NO_OPTIONS, TraceOptions
+from phasetune.sources.results import HELD_SECONDS, Run, add_result, chosen_run
 from phasetune.sources.spans import json_spans
-from phasetune.sources.tables import Row, csv_rows, row_requests
+from phasetune.sources.tables import Rows, csv_rows
+from phasetune.table import RequestTable
+from phasetune.units import format_duration
 
 
 @dataclass
 class Trace:
-    requests: list[Request] = field(default_factory=list)
+    requests: RequestTable
     """In order of arrival."""
-    notes: list[str] = field(default_factory=list)
+    notes: list[str]
+    """The first says what the file was taken to be."""
+    run: Run | None = None
+    """Of a load generator's result."""
+    doubts: list[str] = field(default_factory=list)
+    """Why its latencies may look better than the service was."""
 
 
-def read_trace(path: Path, seen_spans: set[int] | None = None) -> Trace:
-    """Spans whose keys are in `seen_spans` are duplicates. Share the set between files of one engine."""
-    trace, lines, head = Trace(), read_lines(path), []
-    for line in lines:
-        head.append(line)
-        if line.strip() and not line.startswith("#"):
-            break
-    if head and head[-1].lstrip().startswith(("{", "[")):
-        documents = _documents(path, chain(head, lines), trace)
-        rows = _route(documents, str(path), trace, set() if seen_spans is None else seen_spans)
-    else:
-        rows = csv_rows(chain(head, lines), str(path))
-    tabular = row_requests(rows, str(path))
-    trace.requests += tabular
-    if not trace.requests and not trace.notes:
-        raise InputError(f"{path}: holds no requests; a span file needs vLLM's llm_request spans")
-    # Lengths break ties, so that the order of the rows never changes a result.
-    trace.requests.sort(key=lambda request: (*request[:3], request.prefix_blocks))
+def read_trace(path: Path, options: TraceOptions = NO_OPTIONS) -> Trace:
+    """As load to predict or to replay, so a file whose arrivals are not the real ones is refused."""
+    trace = TraceReader(str(path), options, as_load=True).read(read_lines(path))
+    if not trace.requests:
+        raise InputError(f"{path}: holds no requests that can be used; {'; '.join(trace.notes)}")
+    if trace.run and trace.run.totals:
+        raise InputError(f"{path}: holds only a sample of its requests, which is not the load; run without sampling")
+    if too_coarse(trace.requests.columns["arrival"]):
+        raise InputError(
+            f"{path}: its times are cut to the minute, too coarse to show the load; export them with seconds"
+        )
     return trace
 
 
-def _documents(path: Path, lines: Iterable[str], trace: Trace) -> Iterator[tuple[int, Any]]:
-    read_any = False
-    for number, line in enumerate(lines, 1):
-        if not line.strip() or line.startswith("#"):
-            continue
-        try:
-            document = json.loads(line.lstrip("\ufeff"))
-        except (ValueError, RecursionError) as error:
-            if not read_any:
-                yield from _indented_documents(path)
+class TraceReader:
+    """Reads one file. Spans whose keys are in `seen_spans` are duplicates: share the set between an engine's files."""
+
+    def __init__(
+        self, source: str, options: TraceOptions, as_load: bool = False, seen_spans: set[int] | None = None
+    ) -> None:
+        self.source, self.options, self.as_load = source, options, as_load
+        self._seen = set() if seen_spans is None else seen_spans
+        self._rows, self._spans = Rows(source, options, as_load), Collector(source)
+        self._runs: list[Run] = []
+        self._duplicates = self._invalid = 0
+        self._notes: list[str] = []
+
+    def read(self, lines: Iterator[str]) -> Trace:
+        head = []
+        for line in lines:
+            head.append(line)
+            if line.strip() and not line.startswith("#"):
+                break
+        if head and head[-1].lstrip().startswith(("{", "[")):
+            for number, value in self._documents(chain(head, lines)):
+                for document in value if isinstance(value, list) else [value]:
+                    self._add(number, document)
+        else:
+            for number, row in csv_rows(chain(head, lines), self.source):
+                self._rows.add(number, row)
+        if self._duplicates:
+            self._notes.append(f"{self.source}: {self._duplicates} duplicate spans were counted once")
+        if self._invalid:
+            self._notes.append(
+                f"{self.source}: {self._invalid} spans lacked token counts or had impossible times, and were left out"
+            )
+        return self._trace()
+
+    def _trace(self) -> Trace:
+        if sum(map(bool, (self._rows, self._spans, self._runs))) > 1:
+            raise InputError(f"{self.source}: mixes spans, rows or benchmark results; keep each kind in its own file")
+        taken: list[str] = []
+        run, doubts = None, []
+        if self._rows:
+            kind, table = self._rows.format, self._rows.table(taken)
+        else:
+            kind = "vLLM's spans"
+            if self._runs:
+                run = chosen_run(self._runs, self.options.run, self.source)
+                kind = f"a result of {run.tool}" + f" ({run.label})" * bool(run.label)
+                doubts = self._add_run(run, taken)
+            table = self._spans.table(self._spans.columns(), None, taken)
+        if not table and not self._notes:
+            raise InputError(f"{self.source}: holds no requests; a span file needs vLLM's llm_request spans")
+        if table and too_coarse(table.columns["arrival"]):
+            taken.append("times are cut to the minute")
+        count, seconds = (
+            (run.totals["sent"], run.totals["seconds"]) if run and run.totals else (len(table), table.seconds)
+        )
+        figures = f"{count:,} requests" + (
+            f" in {format_duration(seconds)}, {count / seconds:.3g} a second" if seconds else " at one time"
+        )
+        failed = run.totals["failed"] if run and run.totals else table.failed.sum()
+        summary = "; ".join(
+            [f"{self.source}: read as {kind}: {figures}" + f", {failed:,} failed" * bool(failed), *taken]
+        )
+        return Trace(table, [summary, *self._notes], run, doubts)
+
+    def _add_run(self, run: Run, taken: list[str]) -> list[str]:
+        """Returns its doubts."""
+        for index, request in enumerate(run.requests):
+            # The demand is when a request was due, not when the client let it go.
+            self._spans.add(
+                request._replace(arrival=request.arrival - run.held[index]) if run.held and self.as_load else request
+            )
+        if run.skipped:
+            taken.append(f"{run.skipped:,} requests of the warm-up, or that never started, were left out")
+        if run.totals:
+            taken.append(f"latencies come from a sample of {len(run.requests):,} requests")
+            return []
+        if not (users := run.users()):
+            return []
+        if not run.paced:
+            taken.append(f"a closed loop of {users} users, so the arrivals show that engine's speed and not a demand")
+            return []
+        longest = f" for up to {format_duration(max(run.held))}" if max(run.held, default=0) > HELD_SECONDS else ""
+        taken.append(
+            f"the client's limit of {users} concurrent requests held others back{longest}, a wait that TTFT leaves out"
+        )
+        return [taken[-1]]
+
+    def _add(self, line: int, document: Any) -> None:
+        if not isinstance(document, dict):
+            raise InputError(f"{self.source}:{line}: expected a JSON object for each request")
+        if "resourceSpans" in document:
+            try:
+                spans = list(json_spans(document))
+            except ValueError as error:
+                raise InputError(f"{self.source}:{line}: {error}") from None
+            for key, request in spans:
+                if key in self._seen:
+                    self._duplicates += 1
+                elif request is None:
+                    self._invalid += 1
+                else:
+                    self._seen.add(key)
+                    self._spans.add(request)
+        elif self._rows or not (
+            add_result(document, self._runs, f"{self.source}:{line}")
+            or document.keys() & {"resourceMetrics", "resourceLogs"}
+        ):
+            self._rows.add(line, document)
+
+    def _documents(self, lines: Iterator[str]) -> Iterator[tuple[int, Any]]:
+        read_any = False
+        for number, line in enumerate(lines, 1):
+            if not line.strip() or line.startswith("#"):
+                continue
+            try:
+                document = json.loads(line.lstrip("\ufeff"))
+            except (ValueError, RecursionError) as error:
+                if not read_any:
+                    yield from self._indented_documents(chain(["\n" * (number - 1), line], lines))
+                    return
+                if line.endswith("\n"):
+                    raise InputError(
+                        f"{self.source}:{number}: not valid JSON: {getattr(error, 'msg', error)}"
+                    ) from None
+                self._notes.append(f"{self.source}:{number}: the last line is cut off, and was left out")
                 return
-            if line.endswith("\n"):
-                raise InputError(f"{path}:{number}: not valid JSON: {getattr(error, 'msg', error)}") from None
-            trace.notes.append(f"{path}:{number}: the last line is cut off, and was left out")
-            return
-        read_any = True
-        yield number, document
+            read_any = True
+            yield number, document
 
-
-def _indented_documents(path: Path) -> Iterator[tuple[int, Any]]:
-    text, decoder, position, line = read_text(path), json.JSONDecoder(), 0, 1
-    try:
-        while position < len(text):
-            start = position
-            if text[position].isspace():
-                position += 1
-            else:
-                document, position = decoder.raw_decode(text, position)
-                yield line, document
-            line += text.count("\n", start, position)
-    except (ValueError, RecursionError) as error:
-        cause = getattr(error, "msg", "nested too deeply")
-        raise InputError(f"{path}:{getattr(error, 'lineno', line)}: not valid JSON: {cause}") from None
-
-
-def _route(documents: Iterable[tuple[int, Any]], source: str, trace: Trace, seen: set[int]) -> Iterator[Row]:
-    """Adds spans and benchmark results to the trace, and passes plain rows on."""
-    duplicates = invalid = 0
-    for line, value in documents:
-        for document in value if isinstance(value, list) else [value]:
-            if not isinstance(document, dict):
-                raise InputError(f"{source}:{line}: expected a JSON object for each request")
-            if "resourceSpans" in document:
-                try:
-                    spans = list(json_spans(document))
-                except ValueError as error:
-                    raise InputError(f"{source}:{line}: {error}") from None
-                for key, request in spans:
-                    if key in seen:
-                        duplicates += 1
-                    elif request is None:
-                        invalid += 1
-                    else:
-                        seen.add(key)
-                        trace.requests.append(request)
-            elif is_result(document):
-                trace.requests += result_requests(document, source)
-            elif not document.keys() & {"resourceMetrics", "resourceLogs"}:
-                yield line, document
-    if duplicates:
-        trace.notes.append(f"{source}: {duplicates} duplicate spans were counted once")
-    if invalid:
-        trace.notes.append(f"{source}: {invalid} spans lacked token counts or had impossible times, and were left out")
+    def _indented_documents(self, lines: Iterable[str]) -> Iterator[tuple[int, Any]]:
+        text, decoder, position, line = joined(lines, self.source, MAX_DOCUMENT_CHARACTERS), json.JSONDecoder(), 0, 1
+        try:
+            while position < len(text):
+                start = position
+                if text[position].isspace():
+                    position += 1
+                else:
+                    document, position = decoder.raw_decode(text, position)
+                    yield line, document
+                line += text.count("\n", start, position)
+        except (ValueError, RecursionError) as error:
+            cause = getattr(error, "msg", "nested too deeply")
+            raise InputError(f"{self.source}:{getattr(error, 'lineno', line)}: not valid JSON: {cause}") from None

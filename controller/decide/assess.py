@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from phasetune.analysis.diagnosis import Finding, diagnose
 from phasetune.analysis.economics import good_share, rates
 from phasetune.analysis.pairs import Service
-from phasetune.analysis.verdict import Verdict, judge, missed_share
+from phasetune.analysis.verdict import Verdict, judge, unserved_count
 from phasetune.controller.decide.fleet import Fleet
 from phasetune.distributions import QUANTILES, Distribution
 from phasetune.observation import Observation
@@ -38,13 +38,15 @@ def _share_over(distribution: Distribution, limit: float) -> float:
     return 1 - high
 
 
-def _samples(objective: Objective, service: Service) -> tuple[float, float] | None:
+def _samples(objective: Objective, service: Service, faulty: bool) -> tuple[float, float] | None:
     distribution, seconds = service.phases.get(objective.phase), max((e.seconds for e in service.engines), default=0)
-    if not distribution or not seconds:
+    unserved = 0.0 if objective.phase == "itl" else unserved_count(objective, service)
+    if not seconds or not (distribution or unserved):
         return None
-    unserved = 0.0 if objective.phase == "itl" else min(missed_share(service), 0.999)
-    rate = distribution.count / (1 - unserved) / seconds
-    return rate, rate * (unserved + (1 - unserved) * _share_over(distribution, objective.target))
+    served, late = (distribution.count, _share_over(distribution, objective.target)) if distribution else (0.0, 0.0)
+    rate = (served + unserved) / seconds
+    # A fault breaks the SLO whatever the served requests show, and the alerts must agree with the verdict.
+    return rate, rate if faulty else (unserved + served * late) / seconds
 
 
 def assess(spec: Spec, fleet: Fleet, window: Mapping[str, Observation]) -> Assessment:
@@ -57,12 +59,12 @@ def assess(spec: Spec, fleet: Fleet, window: Mapping[str, Observation]) -> Asses
     )
     objectives = spec.objectives.all()
     launch = next((replica.launch for replica in views[0][1] if replica.launch), None) if len(views) == 1 else None
+    budget, cap = (launch.token_budget, launch.batch_cap) if launch else (None, None)
+    verdict = judge(objectives, service)
     measured, good = rates(service), good_share(objectives, service)
     return Assessment(
-        verdict=judge(objectives, service),
-        findings=diagnose(
-            objectives, service, launch.token_budget if launch else None, launch.batch_cap if launch else None
-        ),
+        verdict=verdict,
+        findings=diagnose(objectives, service, budget, cap, verdict),
         levels=service.levels,
         phases={
             phase: {format_percentile(q): distribution.quantile(q).value for q in QUANTILES}
@@ -72,5 +74,5 @@ def assess(spec: Spec, fleet: Fleet, window: Mapping[str, Observation]) -> Asses
         output_tokens_per_second=measured.output_tokens,
         good_share=good.value if good else None,
         models=service.front.engine.models if service.front.engine else (),
-        samples={each: found for each in objectives if (found := _samples(each, service))},
+        samples={each: found for each in objectives if (found := _samples(each, service, bool(verdict.faults)))},
     )

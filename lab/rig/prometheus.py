@@ -29,6 +29,7 @@ def prometheus(
     flags = [
         f"--config.file={folder}/prometheus.yml",
         f"--storage.tsdb.path={folder}/tsdb",
+        "--storage.tsdb.retention.time=100y",
         f"--web.listen-address={url[7:]}",
     ]
 

@@ -11,10 +11,11 @@ from phasetune.distributions import Histogram
 from phasetune.errors import InputError
 from phasetune.observation import Observation
 from phasetune.requests import Request
+from phasetune.table import PREFIX_BLOCK_TOKENS as PREFIX_BLOCK_TOKENS
+from phasetune.table import RequestTable
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
-PREFIX_BLOCK_TOKENS = 512
 STRETCHES = 8
 EVEN_SECONDS, EVEN_STEP_SECONDS = 45.0, 5.0
 MIN_EVEN_REQUESTS = 5
@@ -36,9 +37,14 @@ class Workload:
     @classmethod
     def of(cls, requests: Sequence[Request], shared_prefix: int = 0) -> "Workload":
         """`requests` must be in order of arrival."""
-        arrival, prompt, output = (np.array([request[column] for request in requests]) for column in range(3))
+        if isinstance(requests, RequestTable):
+            arrival, shares = requests.columns["arrival"], len(requests.blocks) > 0
+            prompt, output = (requests.columns[name].astype(np.int64) for name in ("prompt_tokens", "output_tokens"))
+        else:
+            arrival, prompt, output = (np.array([request[column] for request in requests]) for column in range(3))
+            shares = any(request.prefix_blocks for request in requests)
         blocks = None
-        if any(request.prefix_blocks for request in requests):
+        if shares:
             numbers: dict[int, int] = {}
             names = [numbers.setdefault(name, len(numbers)) for request in requests for name in request.prefix_blocks]
             blocks = np.array(names), np.cumsum([0, *(len(request.prefix_blocks) for request in requests)])

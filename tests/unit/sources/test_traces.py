@@ -17,7 +17,8 @@ ROWS = ["2023-11-16 18:15:46.50,374,44\n", "2023-11-16 18:15:50.75,1396,109\n", 
 CLEAN = HEADER + "".join(ROWS)
 EXPECTED = [(0, 374, 44), (4.25, 1396, 109), (14.5, 879, 55)]
 MOONCAKE = "".join(
-    json.dumps({"timestamp": t * 1000, "input_length": p, "output_length": o, "hash_ids": [0, p]}) + "\n"
+    json.dumps({"timestamp": t * 1000, "input_length": p, "output_length": o, "hash_ids": list(range(p // 512 + 1))})
+    + "\n"
     for t, p, o in EXPECTED
 )
 SPANS = span_line([request(*row) for row in EXPECTED])
@@ -94,13 +95,13 @@ def test_a_bad_trace_names_the_line_and_the_cause(write, content, words):
 def test_a_file_that_is_still_being_written_loses_only_its_last_line(write):
     trace = read_trace(write("spans", SPANS + span_line([request(99)])[:200]))
     assert len(trace.requests) == 3
-    assert "cut off" in trace.notes[0]
+    assert "cut off" in trace.notes[1]
 
 
 def test_impossible_spans_are_counted_and_left_out(write):
     trace = read_trace(write("spans", SPANS + span_line([request(queue=float("nan")), request(prefill=-1.0)])))
     assert len(trace.requests) == 3
-    assert "2 spans" in trace.notes[0]
+    assert "2 spans" in trace.notes[1]
 
 
 def test_request_log_rows_without_timings_are_load(write):

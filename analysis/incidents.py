@@ -1,0 +1,69 @@
+"""A long stretch, judged one SLO window at a time. Over all of it together, a bad half hour would vanish."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from phasetune.analysis.pairs import Service
+from phasetune.analysis.unserved import silences
+from phasetune.analysis.verdict import Status, judge
+from phasetune.observation import Observation, merged
+from phasetune.slo import Objective, Role
+
+History = Mapping[Role, Mapping[str, Sequence[Observation]]]
+"""By role and engine, what happened from each scrape to the next."""
+Stretch = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Window:
+    start: float
+    end: float
+    status: Status
+    doubted: bool
+
+
+def service_of(history: History, stretch: Stretch = (-math.inf, math.inf)) -> Service:
+    def within(change: Observation) -> bool:
+        return any(stretch[0] < (interval.end or 0) <= stretch[1] for interval in change.intervals)
+
+    pools = {
+        role: [merged(filter(within, changes), name) for name, changes in pool.items()]
+        for role, pool in history.items()
+    }
+    return Service({role: [engine for engine in pool if engine.intervals] for role, pool in pools.items()})
+
+
+def windows(objectives: Sequence[Objective], history: History, origin: float, seconds: float) -> list[Window]:
+    """Those in which an engine was scraped. Each runs from the scrape before its first to its last."""
+    changes: dict[int, dict[tuple[Role, str], list[Observation]]] = defaultdict(lambda: defaultdict(list))
+    hangs = []
+    for role, pool in history.items():
+        for name, timeline in pool.items():
+            for change in timeline:
+                for interval in change.intervals:
+                    changes[math.ceil(((interval.end or 0) - origin) / seconds - 1e-6)][role, name].append(change)
+            # A window may hold too few sightings to show the hang that it is part of.
+            bare = merged(Observation(intervals=change.intervals, ranks=change.ranks) for change in timeline)
+            hangs += [(s.end - s.seconds, s.end) for part in bare.parts for s in silences(part) if s.hang]
+    found = []
+    for _, engines in sorted(changes.items()):
+        service = Service(
+            {role: [merged(own, name) for (of, name), own in engines.items() if of == role] for role in history}
+        )
+        verdict, intervals = judge(objectives, service), [i for engine in service.engines for i in engine.intervals]
+        ends = [interval.end or 0 for interval in intervals]
+        start = max(min((i.end or 0) - (i.seconds or 0) for i in intervals), min(ends) - max(seconds, 300))
+        hung = any(begun < end <= over for begun, over in hangs for end in ends)
+        found.append(Window(start, max(ends), "broken" if hung else verdict.status, bool(verdict.doubts)))
+    return found
+
+
+def stretches(chosen: Sequence[Window], seconds: float) -> list[Stretch]:
+    """Windows that follow each other, or have only one between them, are one incident."""
+    found: list[Stretch] = []
+    for window in chosen:
+        start = found.pop()[0] if found and window.start - found[-1][1] <= 1.5 * seconds else window.start
+        found.append((start, window.end))
+    return found

@@ -1,0 +1,101 @@
+"""`report` over a range of Prometheus: each SLO window is judged, and the incidents are listed."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from phasetune.analysis.diagnosis import default_objectives
+from phasetune.analysis.incidents import History, Stretch, service_of, stretches, windows
+from phasetune.analysis.pairs import Service
+from phasetune.cli.show import Document, Reporter
+from phasetune.slo import Objective, Role
+from phasetune.sources.prometheus import MAX_STEPS, Prometheus, nothing_found
+from phasetune.units import format_duration
+
+MOST_STEPS = 2100
+"""A week of five-minute windows."""
+FINE_STEP_SECONDS = 15.0
+SECOND_LOOKS = 12
+
+
+def _clock(time: float) -> str:
+    return datetime.fromtimestamp(time, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+@dataclass(frozen=True)
+class Range:
+    servers: Mapping[Role, Prometheus]
+    start: float
+    end: float
+    window: float
+
+    def _history(self, start: float, end: float, steps: int) -> History:
+        return {role: server.timelines(start, end, steps) for role, server in self.servers.items()}
+
+    def report(self, reporter: Reporter) -> Document:
+        count = math.ceil((self.end - self.start) / self.window - 1e-3)
+        steps = min(MOST_STEPS, max(MAX_STEPS, count * max(1, 4 * MAX_STEPS // max(1, count))))
+        history = self._history(self.start, self.end, steps)
+        whole = service_of(history)
+        if not all(whole.pools.values()):
+            raise nothing_found(next(iter(self.servers.values())).url)
+        objectives = reporter.spec.objectives.all() if reporter.spec else default_objectives(whole)
+        step = (self.end - self.start) / steps
+        length = max(self.window, step)
+        judged = windows(objectives, history, self.start, length)
+        suspect = stretches([each for each in judged if each.status == "broken" or each.doubted], length)
+        broken = stretches([each for each in judged if each.status == "broken"], length)
+        incidents: list[tuple[Stretch, Service]] = []
+        for place, (start, end) in enumerate(sorted(suspect, key=lambda each: each[0] - each[1])):
+            # Steps that suit a week are too far apart to time an incident, or to show a short hang.
+            closer = step > 4 * FINE_STEP_SECONDS and place < SECOND_LOOKS and end - start < MAX_STEPS * step / 2
+            found = self._look_closer(objectives, start - step, end + step) if closer else []
+            incidents += found or [(each, service_of(history, each)) for each in broken if start <= each[0] <= end]
+        notes = list(dict.fromkeys(note for server in self.servers.values() for note in server.notes))
+        if length > self.window:
+            notes.append(
+                f"so long a range is searched {format_duration(length)} at a time; a shorter incident may hide"
+            )
+        listed = [_incident(stretch, reporter.judged(service, objectives)) for stretch, service in incidents]
+        statuses = Counter(each.status for each in judged)
+        counts = {status: statuses[status] for status in ("met", "broken", "unknown")}
+        return _with_incidents(reporter.document(whole, notes), listed) | {"windows": {"seconds": length, **counts}}
+
+    def _look_closer(self, objectives: Sequence[Objective], start: float, end: float) -> list[tuple[Stretch, Service]]:
+        start = self.start + max(0, math.floor((start - self.start) / self.window)) * self.window
+        end = min(end, self.end)
+        history = self._history(start, end, min(MAX_STEPS, math.ceil((end - start) / FINE_STEP_SECONDS)))
+        broken = [each for each in windows(objectives, history, self.start, self.window) if each.status == "broken"]
+        return [(each, service_of(history, each)) for each in stretches(broken, self.window)]
+
+
+def _incident(stretch: Stretch, judged: Document) -> Document:
+    first = judged["diagnosis"][0]
+    if first["cause"] in ("healthy", "too-little-data"):
+        first = {
+            "cause": "unexplained",
+            "evidence": "single windows miss, but not the stretch as a whole",
+            "engines": [],
+        }
+        first["next"] = f"Look closer, with --from {_clock(stretch[0])} --to {_clock(stretch[1])}."
+        judged["diagnosis"] = [first]
+    times = {"from": _clock(stretch[0]), "to": _clock(stretch[1]), "seconds": stretch[1] - stretch[0]}
+    return times | {"cause": first["cause"], "engines": first["engines"]} | judged
+
+
+def _with_incidents(document: Document, incidents: list[Document]) -> Document:
+    """They decide the verdict, and the longest leads the diagnosis."""
+    if incidents:
+        causes: dict[str, Document] = {}
+        for incident in sorted(incidents, key=lambda each: -each["seconds"]):
+            for found in incident["diagnosis"]:
+                when = f"from {incident['from']} to {incident['to']}"
+                causes.setdefault(found["cause"], found | {"evidence": f"{when}: {found['evidence']}"})
+        document["diagnosis"] = list(causes.values())
+        if "verdict" in document:
+            lasted = format_duration(sum(each["seconds"] for each in incidents))
+            fault = f"{len(incidents)} incident{'s' * (len(incidents) > 1)} broke the SLO, for {lasted} in all"
+            document |= {"verdict": "broken", "faults": [fault, *document["faults"]]}
+    return document | {"incidents": sorted(incidents, key=lambda each: each["from"])}
