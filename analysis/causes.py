@@ -100,7 +100,7 @@ class Examination:
                 "stuck-queue",
                 f"{backlog_of(engine)}; the engine defers them, as it does for a KV transfer or a grammar",
             )
-        elif engine.queued and (not engine.mean_running or engine.starts_none):
+        elif engine.starts_none:
             yield "stuck-queue", f"{backlog_of(engine)}, and none is seen to start"
         elif self._starved() and (engine.standing_queue or (engine.step_tokens or 0) <= WASTEFUL_BUDGET):
             yield "budget-starves-prefill", self._starvation()

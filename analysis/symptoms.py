@@ -200,10 +200,16 @@ class Symptoms:
 
     @property
     def starts_none(self) -> bool:
-        """No request got its first token while the last few sightings showed a queue."""
+        """Requests wait at the last few sightings, and none got a first token. A lone scrape shows it if none runs."""
         recent = self.whole.intervals[-3:]
-        return any(i.seconds for i in recent) and all(
-            i.gauges.get("waiting") and i.counters.get("first_tokens") == 0 for i in recent
+        return bool(recent) and all(
+            each.gauges.get("waiting")
+            and (
+                each.counters.get("first_tokens") == 0
+                if each.opening or each.seconds
+                else not each.gauges.get("running")
+            )
+            for each in recent
         )
 
     @property

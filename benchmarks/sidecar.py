@@ -1,7 +1,9 @@
-"""The sidecar's CPU and memory, its limit on spans, and how `report` grows with its input. Linux only."""
+"""The sidecar's CPU and memory, its limit on spans, and what strains it. Linux only."""
 
+import contextlib
 import os
-import subprocess
+import resource
+import socket
 import sys
 import tempfile
 import time
@@ -9,10 +11,11 @@ from pathlib import Path
 
 import httpx
 
-from phasetune.lab.rig.builders import Metrics, random_requests, serving_metrics, span_batch, span_line
-from phasetune.lab.rig.processes import DATA, PHASETUNE, free_port, sidecar
+from phasetune.lab.rig.builders import Metrics, random_requests, request, serving_metrics, span_batch, span_line
+from phasetune.lab.rig.processes import DATA, free_port, sidecar
 
 REAL_SCRAPE = DATA / "recordings/budget8192-cap1024/scrapes/0060s.prom"
+MEMORY_LIMIT = 256 << 20
 SHAPES = random_requests(5000)
 
 
@@ -76,21 +79,62 @@ def measure_sidecar(folder: Path) -> None:
         print(f"200,000 more in {time.monotonic() - began:.1f} s: {counts()}, {usage(process)[1]:.0f} MB")
 
 
-def measure_report(folder: Path) -> None:
-    for thousands in (100, 1000):
-        with (folder / "spans.jsonl").open("w") as file:
-            for number in range(thousands):
-                file.write(span_line([each._replace(arrival=each.arrival + 100 * number) for each in SHAPES[:1000]]))
-        began = time.monotonic()
-        child = subprocess.Popen([PHASETUNE, "report", folder / "spans.jsonl", "--json"], stdout=subprocess.DEVNULL)
-        _, status, used = os.wait4(child.pid, 0)
-        print(
-            f"report on {thousands},000 spans: exit {status}, "
-            f"{time.monotonic() - began:.1f} s, {used.ru_maxrss / 1e3:.0f} MB"
+def _large_scrapes() -> dict[str, str]:
+    lora = 'vllm:lora_requests_info{{max_lora="2",running_lora_adapters="a,b{0}",waiting_lora_adapters="c"}} {0}\n'
+    lines = {
+        "sets of LoRA adapters": lora,
+        "an unknown metric": 'vllm:other{{model_name="m",request="{0:040}"}} 1\n',
+        "engines": 'vllm:num_requests_running{{engine="{0}",model_name="m"}} 1\n',
+    }
+    return {
+        kind: Metrics().text() + "".join(map(line.format, range(61_000_000 // len(line.format(500_000)))))
+        for kind, line in lines.items()
+    }
+
+
+def measure_strain(folder: Path) -> None:
+    """Under the chart's memory limit, as a cap on all that the process may write to."""
+    scrape = Metrics().text()
+    with (
+        serving_metrics(lambda: scrape) as engine,
+        sidecar(engine, folder, "--listen-grpc", f"127.0.0.1:{free_port()}") as process,
+        httpx.Client(base_url=process.url, trust_env=False, timeout=30) as client,
+    ):
+        resource.prlimit(process.pid, resource.RLIMIT_DATA, (MEMORY_LIMIT, MEMORY_LIMIT))
+
+        def watch(what: str) -> None:
+            answers = []
+            for _ in range(12):
+                time.sleep(0.5)
+                answers.append(httpx.get(f"{process.url}/healthz", trust_env=False))
+            statuses = {each.status_code for each in (*answers, client.get("/observation"))}
+            peak = int(Path(f"/proc/{process.pid}/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
+            up = "phasetune_engine_up 1" in client.get("/metrics").text
+            slowest = max(each.elapsed.total_seconds() for each in answers)
+            print(f"{what}: {statuses} within {slowest:.2f} s, engine read: {up}, at most {peak / 1e6:.0f} MB so far")
+
+        for kind, scrape in _large_scrapes().items():
+            watch(f"a scrape of {len(scrape) / 1e6:.0f} MB, of {kind}")
+        scrape = Metrics(engines=tuple(map(str, range(100)))).text()
+        watch("100 ranks")
+        scrape = Metrics().text()
+        head = (
+            b"POST /v1/traces HTTP/1.1\r\nhost: a\r\ncontent-type: application/json\r\ncontent-length: 8000000\r\n\r\n"
         )
+        for senders, size in ((900, 1000), (300, 7_000_000)):
+            with contextlib.ExitStack() as stack:
+                for _ in range(senders):
+                    sender = stack.enter_context(socket.create_connection(("127.0.0.1", client.base_url.port), 5))
+                    with contextlib.suppress(OSError):
+                        sender.sendall(head + bytes(size))
+                watch(f"{senders} senders that stall after {size:,} bytes")
+        body = span_line([request(time.time() - 5, id="\ud800")])
+        sent = client.post("/v1/traces", content=body, headers={"content-type": "application/json"})
+        watch(f"a lone surrogate, answered with {sent.status_code}")
+        print((folder / "sidecar.log").read_text()[-2000:])
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        for name in sys.argv[1:] or ("sidecar", "report"):
-            {"sidecar": measure_sidecar, "report": measure_report}[name](Path(scratch))
+        for name in sys.argv[1:] or ("sidecar", "strain"):
+            {"sidecar": measure_sidecar, "strain": measure_strain}[name](Path(scratch))

@@ -117,7 +117,9 @@ def _check_tree(root: yaml.Node, source: str, visited: int) -> int:
     while pending:
         node, depth = pending.pop()
         visited += 1
-        if visited > MAX_NODES or depth > MAX_DEPTH:
+        # YAML reads 1:1:1 as a number in base 60, in a time that grows with the square of its length.
+        long_number = node.tag.endswith((":int", ":float")) and len(node.value) > 100
+        if visited > MAX_NODES or depth > MAX_DEPTH or long_number:
             raise _too_large(source, node.start_mark.line)
         if isinstance(node, yaml.SequenceNode):
             pending += [(child, depth + 1) for child in node.value]

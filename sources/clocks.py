@@ -74,14 +74,14 @@ class Clock:
                 f"{self.source}:{line}: {cell!r} may have a decimal mark or a thousands separator; "
                 "save the times without separators, and with a decimal point"
             )
-        epoch = self._epoch_unit(values)
+        epoch = self._epoch_unit(values, stated)
         unit = stated or epoch or self._relative_unit(values, usual)
         values *= SECONDS_PER[unit]
         return values, f"times are {UNIT_NAMES[unit]}"
 
-    def _epoch_unit(self, values: Floats) -> str | None:
+    def _epoch_unit(self, values: Floats, stated: str | None) -> str | None:
         """Times since 1970 show their unit by their size."""
-        for unit in ("s", "ms", "us", "ns"):
+        for unit in (stated,) if stated else ("s", "ms", "us", "ns"):
             low, high = (limit / SECONDS_PER[unit] for limit in EPOCH_SECONDS)
             inside = (low <= values) & (values <= high)
             # A clock that starts at zero also gets there in the end, but passes through the values just below.

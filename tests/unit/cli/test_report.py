@@ -154,6 +154,16 @@ def test_report_and_top_read_urls(cli):
         assert url in cli("top", url, "--count", 1).stdout
 
 
+def test_the_answer_comes_first_and_on_one_line(cli, write):
+    engine = Metrics().serve([request(queue=4)] * 50)
+    engine.hold(32, 20)
+    path = write("a.prom", engine.text())
+    first, *rest = cli("report", path, "--slo", SLO_FILE, "--batch-cap", 32).stdout.splitlines()
+    assert first.startswith(f"SLO: broken since the engine's start, batch-cap on {path}. Next: ")
+    assert first.endswith("--max-num-seqs 64")
+    assert any(line.startswith("phase") for line in rest)
+
+
 def test_bad_sources(cli, tmp_path):
     with serving(lambda *_: (200, "<html>hello</html>\n")) as url:
         assert "not a sidecar" in cli.error("report", url)

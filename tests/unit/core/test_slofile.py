@@ -88,6 +88,23 @@ def test_an_oversized_file_is_refused(cli, write):
     assert "larger than 1 MiB" in cli.error("validate", write("big.yaml", GOOD + "# padding\n" * 200_000))
 
 
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (GOOD + "  pools: [" + "a," * 300_000 + "]\n", "too large"),
+        ("[" * 600_000, "nest"),
+        (GOOD + "".join(f"  f{n}: 1\n" for n in range(9000)), "there may be more"),
+        (GOOD + "  window: '" + "1" * 600_000 + "x'\n", "is not a duration"),
+        (GOOD + "  headroom: " + "1:" * 300_000 + "1\n", "too large"),
+    ],
+    ids=range(5),
+)
+def test_a_large_file_gets_a_short_answer(cli, write, text, words):
+    message = cli.error("validate", write("big.yaml", text))
+    assert words in message
+    assert len(message) < 10_000
+
+
 @given(st.integers(0, len(GOOD)), st.integers(0, 8), st.text("{}[]:,&*!-?|>#'\"\n\t p9s.", max_size=8))
 def test_any_damage_is_an_input_error_or_a_valid_slo(start, cut, inserted):
     with contextlib.suppress(InputError):

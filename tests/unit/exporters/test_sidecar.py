@@ -1,4 +1,7 @@
+import asyncio
+import contextlib
 import gzip
+import socket
 import threading
 import time
 from collections import Counter
@@ -6,11 +9,12 @@ from collections import Counter
 import grpc
 import httpx
 import pytest
+from fastapi import HTTPException, Request
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 from prometheus_client.parser import text_string_to_metric_families
 
 from phasetune.errors import InputError
-from phasetune.exporters import intake
+from phasetune.exporters import intake, web
 from phasetune.exporters.families import distribution_families, exposition, state_families, window_families
 from phasetune.exporters.recorder import Recorder
 from phasetune.exporters.watcher import Watcher
@@ -149,6 +153,36 @@ def test_bad_bodies_are_refused_and_it_keeps_running(running, body, headers, sta
     client = running[0]
     assert client.post("/v1/traces", content=body, headers=headers).status_code == status
     assert client.get("/healthz").is_success
+
+
+def test_half_a_surrogate_pair_in_a_span_harms_nothing(running):
+    client = running[0]
+    body = span_line([request(time.time() - 5, id="half \ud800")])
+    assert client.post("/v1/traces", content=body, headers={"content-type": "application/json"}).is_success
+    wait_for(lambda: "half ?" in client.get("/observation").raise_for_status().text, "the span")
+
+
+def test_senders_that_stall_leave_it_healthy_and_taking_spans(running):
+    client = running[0]
+    head = f"POST /v1/traces HTTP/1.1\r\nhost: a\r\ncontent-type: {intake.PROTOBUF}\r\ncontent-length: 9999\r\n\r\nab"
+    with contextlib.ExitStack() as stack:
+        for _ in range(400):
+            stack.enter_context(socket.create_connection(("127.0.0.1", client.base_url.port))).sendall(head.encode())
+        assert client.get("/healthz").is_success
+        assert client.post("/v1/traces", content=span_batch([]), headers=PROTOBUF).is_success
+
+
+@pytest.mark.parametrize(("room", "status"), [(100, 408), (5, 503)])
+def test_a_stalled_body_is_cut_off_and_gives_its_room_back(monkeypatch, room, status):
+    parts, uploads = [{"type": "http.request", "body": bytes(10), "more_body": True}], web.Uploads(room)
+
+    async def receive():
+        return parts.pop() if parts else await asyncio.Future()
+
+    monkeypatch.setattr(web, "BODY_SECONDS", 0.05)
+    with pytest.raises(HTTPException) as raised:
+        asyncio.run(web.bounded_body(Request({"type": "http", "headers": []}, receive), 1000, uploads))
+    assert (raised.value.status_code, uploads.room) == (status, room)
 
 
 def test_a_port_in_use_is_a_plain_error(running, cli):

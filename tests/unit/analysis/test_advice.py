@@ -1,0 +1,51 @@
+import re
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from phasetune.analysis.advice import Adviser
+from phasetune.analysis.symptoms import Launch, Symptoms
+from phasetune.knobs import Knobs, LiveStatus
+from phasetune.lab.rig.builders import SLO_FILE, random_requests, spec
+from phasetune.observation import Interval, observe_requests
+
+SIZES = st.sampled_from([1, 24, 64, 256, 1024, 2048, 8192])
+
+
+def adviser(causes, budget=None, cap=None, running=20, chunked=None):
+    seen = observe_requests("engine", random_requests(30))
+    seen.intervals = [Interval(10, 10, {"running": running, "waiting": 5}, {"finished": 30})]
+    if chunked is not None and budget and cap:
+        seen.live = LiveStatus(True, Knobs(budget, cap), Knobs(budget, cap), 64 if chunked else budget, chunked)
+    return Adviser(spec().objectives.all(), dict.fromkeys(causes, Symptoms(seen, Launch(budget, cap))), 2)
+
+
+@given(
+    st.sampled_from([(), ("prefill-stalls-decode",), ("budget-starves-prefill",)]),
+    st.sampled_from([(), ("batch-cap",), ("slow-decode",)]),
+    st.none() | SIZES,
+    st.none() | SIZES,
+    SIZES,
+    st.none() | st.booleans(),
+)
+def test_the_flags_start_an_engine_and_agree_with_each_other(on_budget, on_cap, budget, cap, running, chunked):
+    """vLLM wants a budget of at least the cap, and of the model's length if chunking is off."""
+    cap = cap and min(cap, budget or 2048)
+    causes, given_flags = (*on_budget, *on_cap), {}
+    advice = adviser(causes, budget, cap, min(running, cap or 256), chunked)
+    for step in map(advice.next_step, causes):
+        for flag, value in re.findall(r"(--[\w-]+) (\d+)", step):
+            assert given_flags.setdefault(flag, int(value)) == int(value)
+        if "--max-num-batched-tokens" in step and not (chunked and budget and cap):
+            assert "--enable-chunked-prefill" in step
+    if given_flags:
+        new_budget = given_flags.get("--max-num-batched-tokens", budget or 2048)
+        assert new_budget >= given_flags.get("--max-num-seqs", cap or 1024)
+
+
+def test_every_documented_cause_has_a_next_step_with_a_number():
+    page = (SLO_FILE.parents[1] / "docs/reports.md").read_text().partition("## Causes")[2].partition("\n## ")[0]
+    causes = set(re.findall(r"`([a-z][a-z-]+)`", "".join(re.findall(r"^\|[^|]*", page, re.MULTILINE))))
+    assert len(causes) > 15
+    for cause in causes - {"healthy", "too-little-data"}:
+        assert re.search(r"\d", adviser([cause]).next_step(cause)), cause

@@ -1,0 +1,165 @@
+"""A verdict accounts for every request, and says no more than its evidence."""
+
+import pytest
+
+from phasetune.analysis.unserved import backlog, hung_seconds
+from phasetune.controller.decide.assess import assess
+from phasetune.controller.decide.fleet import Fleet, PoolView, Replica
+from phasetune.exporters.client import OBSERVATION, parse_observation
+from phasetune.exporters.recorder import Recorder
+from phasetune.lab.rig.builders import Metrics, request, spec
+from phasetune.observation import Interval, Observation
+from phasetune.sources.scrape import parse_scrape
+
+
+def serve(count, running=2, waiting=0, **timings):
+    return lambda engine: engine.serve([request(**timings)] * count).hold(running, waiting)
+
+
+def holding(running, waiting, **options):
+    engine = Metrics(**options)
+    engine.hold(running, waiting)
+    return engine
+
+
+class WithHttp(Metrics):
+    """The HTTP server's counter has no series for a status until it has answered with it."""
+
+    def __init__(self):
+        super().__init__()
+        self.answers = {("/v1/chat/completions", "2xx"): 1}
+
+    def text(self):
+        lines = [f'http_requests_total{{handler="{h}",status="{s}"}} {n}\n' for (h, s), n in self.answers.items()]
+        return super().text() + "".join(lines)
+
+
+def test_requests_that_wait_and_are_never_served_break_the_slo(scraped, report):
+    found = report(scraped(holding(2, 130), *(serve(12, 2, waiting) for waiting in (205, 270, 345))))
+    assert found["verdict"] == "broken"
+    assert "still wait" in found["objectives"][0]["text"]
+    assert found["goodShare"]["high"] < 0.2
+    assert "healthy" not in found["causes"]
+
+
+@pytest.mark.parametrize("objectives", [{"ttft": {"p95": "1s"}}, {"itl": {"p99": "100ms"}}])
+def test_a_queue_behind_an_endless_answer(scraped, report, objectives):
+    def stream(engine):
+        engine.metric("Counter", "generation_tokens").inc(500)
+        engine.serve([], gaps=[0.02] * 500)
+
+    found = report(scraped(holding(1, 16), stream, stream), objectives=objectives)
+    assert (found["verdict"], found["causes"]) == ("broken", ["stuck-queue"])
+
+
+def test_a_sudden_queue_is_not_yet_late_but_is_not_met(scraped, report):
+    found = report(scraped(Metrics(), serve(100), serve(100, 8, 300)))
+    assert found["verdict"] == "unknown"
+    assert "300 requests still wait" in found["doubts"][0]
+
+
+@pytest.mark.parametrize(("served", "waiting"), [(30, 3), (600, 12), (3000, 50)])
+def test_the_few_that_wait_on_a_busy_engine_break_nothing(scraped, report, served, waiting):
+    found = report(scraped(holding(40, waiting), *[serve(served, 40, waiting, output=2)] * 2))
+    assert (found["verdict"], found["causes"]) == ("met", ["healthy"])
+
+
+def test_preempted_requests_are_not_overdue():
+    gauges = {"running": 1.0, "waiting": 3.0}
+    stalled = Interval(10, 10, gauges, {"first_tokens": 0, "preemptions": 0}, gauges)
+    preempting = Interval(10, 10, gauges, {"first_tokens": 0, "preemptions": 3}, gauges)
+    assert [backlog(Observation(intervals=[each]), 1.0).overdue for each in (stalled, preempting)] == [2, 0]
+
+
+@pytest.mark.parametrize(
+    ("handler", "status", "verdict"),
+    [("/v1/completions", "5xx", "broken"), ("/v1/completions", "4xx", "met"), ("/v1/models", "5xx", "met")],
+)
+@pytest.mark.parametrize("objectives", [{"ttft": {"p95": "1s"}}, {"itl": {"p99": "100ms"}}])
+def test_http_errors_count_from_their_first_series(scraped, report, handler, status, verdict, objectives):
+    def fail(engine):
+        engine.serve([request()] * 140).answers[handler, status] = 60
+
+    found = report(scraped(WithHttp(), fail), objectives=objectives)
+    assert (found["verdict"], found["causes"]) == (verdict, ["request-errors" if verdict == "broken" else "healthy"])
+    assert ("60 of 200 requests failed" in found["diagnosis"][0]["evidence"]) == (verdict == "broken")
+
+
+def test_a_refusal_is_not_counted_again_as_its_503(scraped, report):
+    def refuse(engine):
+        engine.serve([request()] * 140).answers["/v1/completions", "5xx"] = 60
+        engine.metric("Counter", "admission_rejections").inc(60)
+
+    found = report(scraped(WithHttp(), refuse))
+    assert (found["causes"], found["requestsPerSecond"]) == (["overload"], 200 / 60)
+
+
+def test_hang_ups_on_an_idle_engine_are_no_overload(scraped, report):
+    def leave(engine):
+        engine.serve([request()] * 45)
+        for _ in range(15):
+            engine.metric("Histogram", "time_to_first_token_seconds").observe(0.1)
+
+    found = report(scraped(Metrics(), leave, leave))
+    assert (found["verdict"], found["causes"]) == ("broken", ["client-hang-ups"])
+    assert "30 clients" in found["diagnosis"][0]["next"]
+
+
+@pytest.mark.parametrize(
+    ("held", "every", "verdict"),
+    [
+        ((0, 0, 1), 60, "met"),
+        ((0, 1, 1), 60, "broken"),
+        ((0, 1, 1), 240, "unknown"),
+        ((1, 1, 1), 240, "broken"),
+        ((0, 1, 1), 10, "met"),
+    ],
+)
+def test_a_hang_needs_sightings_that_show_one(scraped, report, held, every, verdict):
+    found = report(scraped(Metrics(), serve(50, held[0]), *(serve(0, each) for each in held[1:]), every=every))
+    assert (found["verdict"], "slow-replica" in found["causes"]) == (verdict, verdict == "broken")
+
+
+def test_a_long_prefill_that_fills_the_cache_is_no_hang(scraped, report):
+    steps = [lambda engine, usage=usage: engine.hold(1, 0, usage) for usage in (0.2, 0.4, 0.6)]
+    assert report(scraped(Metrics(), serve(50, 0), *steps, every=20))["verdict"] == "met"
+
+
+def test_an_older_sidecars_intervals_show_a_hang_too():
+    silent = [Interval(end, 10, {"running": 3.0}, {"output_tokens": 0.0}) for end in range(10, 60, 10)]
+    assert hung_seconds(Observation(intervals=silent)) == 40
+
+
+@pytest.mark.parametrize(
+    ("running", "waiting", "queue", "verdict", "cause"),
+    [
+        (0, 9, 0.001, "unknown", "stuck-queue"),
+        (20, 300, 0.001, "unknown", "queueing"),
+        (0, 0, 20, "broken", "queueing"),
+    ],
+)
+def test_a_lone_scrape_tells_of_the_past(write, report, running, waiting, queue, verdict, cause):
+    found = report(write("a.prom", holding(running, waiting).serve([request(queue=queue)] * 48).text()))
+    assert (found["verdict"], found["causes"]) == (verdict, [cause])
+    assert "since the engine's start" in found["summary"]
+
+
+def test_a_quiet_lone_scrape_does_not_vouch_for_the_present(write, report):
+    found = report(write("a.prom", Metrics().serve([request()] * 48).text()))
+    assert found["verdict"] == "met"
+    assert "--watch" in found["summary"]
+
+
+@pytest.mark.parametrize(("waiting", "hung"), [(200, False), (0, True)])
+def test_the_controller_and_its_alerts_get_the_same_verdict_through_a_sidecar(waiting, hung):
+    recorder, engine = Recorder("a"), Metrics(engines=("0", "1"))
+    engine.hold(2, waiting, engine="1")
+    for now in range(1000, 1061):
+        engine.serve([request()]).serve([], gaps=[0.02] * (not hung), engine="1")
+        recorder.add_scrape(parse_scrape(engine.text()), now)
+    seen = parse_observation(OBSERVATION.dump_json(recorder.observe(60, 1060)), "a")
+    slo = spec({"ttft": {"p95": "1s"}})
+    found = assess(slo, Fleet({"main": PoolView((Replica("a", True),), 1)}), {"a": seen})
+    ((rate, missed),) = found.samples.values()
+    assert (found.verdict.status, found.findings[0].engines) == ("broken", ("a rank 1",))
+    assert missed / rate > 0.7
