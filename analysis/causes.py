@@ -108,7 +108,7 @@ class Examination:
             yield "long-prompts", f"requests wait behind prompts of {engine.prompt_tokens(q):,.0f} tokens"
         elif not engine.queued:
             yield "queueing", "requests waited, but nothing here caught the queue to show which limit held them"
-        elif self._saturated() or (engine.cap and engine.shows_cache and len(engine.queued) > 1):
+        elif self._saturated() or engine.shows_limits:
             yield "overload", f"{backlog_of(engine)}, and neither the cap nor the KV cache holds them back"
         else:
             yield "queueing", f"{backlog_of(engine)}; this evidence does not show which limit holds them"
@@ -123,16 +123,14 @@ class Examination:
                     f"{found.blocked} of {found.late} late requests waited behind far longer prompts, up to {blocker}",
                 )
             return
+        if not engine.whole.seconds or engine.standing_queue:
+            return  # Over an engine's whole life, there is always some long prompt to blame.
         longest, usual = engine.at("prompt_length", 1.0), engine.at("prompt_length", 0.5)
-        rare_and_slow = engine.at("prefill", 1.0) >= wait / 2 > LARGER * engine.at("prefill", 0.5)
-        if (
-            rare_and_slow
-            and wait > objective.target / 2
-            and longest >= 2 * LARGER * usual > 0
-            and not engine.standing_queue
-        ):
-            slowest = f"up to {longest:,.0f} tokens, which take up to {took(engine.at('prefill', 1.0))}"
-            yield "head-of-line-blocking", f"prompts of about {usual:,.0f} tokens queue, beside a few of {slowest}"
+        slowest, quick = engine.at("prefill", 1.0), engine.at("prefill", 0.5)
+        explains = 2 * slowest >= engine.at("queue", 1.0) and wait > max(objective.target / 2, 2 * LARGER * quick)
+        if explains and longest >= 2 * LARGER * usual > 0:
+            few = f"a few of up to {longest:,.0f} tokens, which take up to {took(slowest)}"
+            yield "head-of-line-blocking", f"prompts of about {usual:,.0f} tokens queue, beside {few}"
 
     def _prefilling(self, q: float) -> Reasons:
         engine, tokens = self.engine, self.engine.prompt_tokens(q)

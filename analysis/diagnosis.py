@@ -63,7 +63,9 @@ def _summary(signs: list[_Sign], objectives: Sequence[Objective], service: Servi
     """One finding for each cause. Of two that would move a knob in opposite ways, the later gives way."""
     by_cause: dict[str, list[_Sign]] = {}
     directions: dict[str, int] = {}
-    explained = {sign.engine.name for sign in signs if sign.cause not in VAGUE}
+    explained = {
+        sign.engine.name for sign in signs if sign.cause not in (*VAGUE, "prefill-stalls-decode", "slow-decode")
+    }
     for sign in signs:
         knob, way = MOVES.get(sign.cause, (sign.cause, 0))
         if directions.setdefault(knob, way) == way and not (sign.cause in VAGUE and sign.engine.name in explained):

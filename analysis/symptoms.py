@@ -191,8 +191,11 @@ class Symptoms:
         return _share_at(cap, self.queued) if cap and self.queued else 0.0
 
     @property
-    def shows_cache(self) -> bool:
-        return any(moment.kv_usage is not None or moment.held_tokens for moment in self.queued)
+    def shows_limits(self) -> bool:
+        """Whether a cap or a full cache would have shown, had it held the queue."""
+        if len(self.whole.gauge("kv_usage")) > 1:
+            return len(self.queued) > (1 if self.cap else 2)
+        return bool(self.cap) and any(moment.held_tokens for moment in self.queued)
 
     @property
     def waiting_deferred(self) -> float:

@@ -131,9 +131,9 @@ def hangs(engine: Observation) -> Iterator[tuple[Observation, str, bool]]:
         if found and found.hang:
             held = "has held" if found.lasts else "held"
             yield part, f"{part.name} {held} requests for {format_duration(found.seconds)} without a token", True
-        elif found and found.seconds >= HUNG_SECONDS:
-            apart = format_duration(found.seconds)
-            yield part, f"{part.name} held requests at two scrapes {apart} apart, with no token between them", False
+        elif found and (found.seconds >= HUNG_SECONDS or not found.seconds):
+            apart = format_duration(found.seconds) if found.seconds else "an unknown time"
+            yield part, f"{part.name} held requests at scrapes {apart} apart, with no token between them", False
 
 
 def judge(objectives: Sequence[Objective], service: Service) -> Verdict:

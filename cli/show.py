@@ -77,25 +77,22 @@ def _judged(service: Service, objectives: Sequence[Objective], budget: int | Non
     return (verdict_json(verdict) if verdict else {}) | {"diagnosis": findings}
 
 
-def _engines_json(service: Service, objectives: Sequence[Objective]) -> list[Document]:
+def _engines_json(
+    service: Service, objectives: Sequence[Objective], budget: int | None, cap: int | None
+) -> list[Document]:
+    parts = [(role, part) for role, pool in service.pools.items() for engine in pool for part in engine.parts]
     listed = []
-    for role, pool in service.pools.items():
-        for part in (part for engine in pool for part in engine.parts):
-            gauges = part.intervals[-1].gauges if part.intervals else {}
-            figures = {
-                "running": gauges.get("running"),
-                "waiting": gauges.get("waiting"),
-                "kvUsage": gauges.get("kv_usage"),
-            }
-            # One side of a pair does not answer for the whole SLO.
-            own = judge(objectives, Service({"both": [part]})).status if objectives and not service.split else None
-            listed.append(
-                {
-                    key: value
-                    for key, value in {"name": part.name, "role": role, "verdict": own, **figures}.items()
-                    if value is not None
-                }
-            )
+    for role, part in parts:
+        gauges = part.intervals[-1].gauges if part.intervals else {}
+        shown = {"running": "running", "waiting": "waiting", "kv_usage": "kvUsage"}
+        listed.append(
+            {"name": part.name, "role": role} | {key: gauges[name] for name, key in shown.items() if name in gauges}
+        )
+        # One side of a pair does not answer for the whole SLO.
+        if objectives and not service.split and len(parts) > 1:
+            own = _judged(Service({"both": [part]}), objectives, budget, cap)
+            listed[-1]["verdict"] = own["verdict"]
+            listed[-1] |= {key: own["diagnosis"][0][key] for key in ("cause", "next") if own["verdict"] == "broken"}
     return listed
 
 
@@ -107,7 +104,10 @@ def report_json(
     measured = rates(service)
     document: Document = {"evidence": service.levels, "phases": phases_json(service.phases)}
     document |= _judged(service, objectives, budget, cap)
-    document |= {"engines": _engines_json(service, objectives), "sinceStart": service.since_start}
+    document |= {"engines": _engines_json(service, objectives, budget, cap), "sinceStart": service.since_start}
+    first, alone = document["diagnosis"][0], next((each for each in document["engines"] if "cause" in each), None)
+    if alone and first["cause"] == "healthy":
+        first["next"] = f"The pool holds, but {alone['name']} alone misses ({alone['cause']}). {alone['next']}"
     figures = {
         "requestsPerSecond": measured.arrivals,
         "promptTokensPerSecond": measured.prompt_tokens,

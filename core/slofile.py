@@ -12,7 +12,7 @@ from phasetune import slo
 from phasetune.errors import InputError
 
 MAX_CHARACTERS = 1 << 20
-MAX_NODES = 50_000
+MAX_NODES = 100_000
 MAX_PROBLEMS = 20
 MAX_DEPTH = 40
 

@@ -67,7 +67,7 @@ class Run:
 
 
 def _vllm_bench(result: Document, runs: list[Run]) -> None:
-    rate = float(result.get("request_rate") or "inf")
+    rate = math.inf if (asked := result.get("request_rate")) in (None, "inf", math.inf) else cells.number(asked)
     limit = cells.count(result.get("max_concurrency") or 0) or None
     run = Run(
         "vllm bench serve", f"rate {rate:g}" + f", {limit} at once" * bool(limit), limit=limit, paced=rate < math.inf
@@ -75,7 +75,8 @@ def _vllm_bench(result: Document, runs: list[Run]) -> None:
     columns = [result[name] for name in ("start_times", "input_lens", "output_lens", "ttfts", "itls")]
     errors = result.get("errors") or [""] * len(columns[0])
     for start, prompt, output, ttft, gaps, error in zip(*columns, errors, strict=True):
-        run.add(start, prompt, output, ttft, ttft + sum(gaps), bool(error) or not output, gaps)
+        e2e = None if error else sum(map(cells.number, (ttft, *gaps)))
+        run.add(start, prompt, output, ttft, e2e, bool(error) or not cells.count(output), gaps)
     if run.paced and len(held := result.get("queue_times") or ()) == len(run.requests):
         run.held = [cells.number(seconds or 0) for seconds in held]
     runs.append(run)
@@ -84,7 +85,7 @@ def _vllm_bench(result: Document, runs: list[Run]) -> None:
 def _guidellm(report: Document, runs: list[Run]) -> None:
     for benchmark in report["benchmarks"]:
         strategy = (benchmark.get("config") or benchmark.get("args") or {}).get("strategy") or {}
-        kind, rate = str(strategy.get("type_", "")), strategy.get("rate")
+        kind, rate = str(strategy.get("type_", "")), cells.number(strategy.get("rate") or 0)
         limit = (
             1
             if kind == "synchronous"
@@ -99,7 +100,7 @@ def _guidellm(report: Document, runs: list[Run]) -> None:
                     continue
                 # An incomplete request was cut short by the end of the benchmark: load, but no failure.
                 ttft_ms = stats.get("time_to_first_token_ms") if outcome == "successful" else None
-                ttft = None if ttft_ms is None else ttft_ms / 1000
+                ttft = None if ttft_ms is None else cells.number(ttft_ms) / 1000
                 run.add(
                     start,
                     stats["prompt_tokens"],
@@ -132,11 +133,13 @@ def _aiperf(record: Document, runs: list[Run]) -> None:
     def seconds(name: str) -> Any:
         if name not in metrics:
             return None
-        if (
-            unit := SECONDS_PER.get({"sec": "s", "seconds": "s"}.get(metrics[name]["unit"], metrics[name]["unit"]))
-        ) is None:
+        if (unit := (SECONDS_PER | {"sec": 1.0, "seconds": 1.0}).get(metrics[name]["unit"])) is None:
             raise ValueError(f"{name} has the unit {metrics[name]['unit']!r}")
-        return [each * unit for each in figure] if isinstance(figure := value(name), list) else figure * unit
+        return (
+            [cells.number(each) * unit for each in figure]
+            if isinstance(figure := value(name), list)
+            else cells.number(figure) * unit
+        )
 
     if about.get("benchmark_phase") == "warmup":
         run.skipped += 1
@@ -144,7 +147,7 @@ def _aiperf(record: Document, runs: list[Run]) -> None:
     lengths = value("input_sequence_length", "error_isl"), value("output_sequence_length", "output_token_count")
     failed, gaps = bool(record.get("error") or about.get("was_cancelled")), seconds("inter_chunk_latency") or ()
     run.add(
-        about["request_start_ns"] / 1e9,
+        cells.number(about["request_start_ns"]) / 1e9,
         *lengths,
         seconds("time_to_first_token"),
         seconds("request_latency"),
@@ -155,12 +158,14 @@ def _aiperf(record: Document, runs: list[Run]) -> None:
 
 def _inference_perf(record: Document, runs: list[Run]) -> None:
     run = _run_of(runs, "inference-perf", f"stage {record['stage_id']}" if "stage_id" in record else "")
-    info, start = record["info"] or {}, record["start_time"]
+    info, start = record["info"] or {}, cells.number(record["start_time"])
     # Older versions keep all of this directly under `info`.
     answer = info.get("response_metrics") or info.get("response_info") or info
     prompt = ((info.get("request_metrics") or {}).get("text") or info).get("input_tokens")
     # It gives every token of a chunk the chunk's time, and ITL is the gap between outputs.
-    times: Sequence[float] = list(dict.fromkeys(answer.get("output_token_times") or answer.get("chunk_times") or ()))
+    times: Sequence[float] = list(
+        dict.fromkeys(map(cells.number, answer.get("output_token_times") or answer.get("chunk_times") or ()))
+    )
     ttft, e2e = (times[0] - start, times[-1] - start) if times else (None, None)
     gaps = [later - earlier for earlier, later in pairwise(times)]
     run.add(start, prompt, answer.get("output_tokens"), ttft, e2e, bool(record.get("error")), gaps)

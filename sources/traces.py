@@ -94,7 +94,7 @@ class TraceReader:
                 doubts = self._add_run(run, taken)
             table = self._spans.table(self._spans.columns(), None, taken)
         if not table and not self._notes:
-            raise InputError(f"{self.source}: holds no requests; a span file needs vLLM's llm_request spans")
+            raise InputError(f"{self.source}: holds no requests; it needs rows, or vLLM's llm_request spans")
         if table and too_coarse(table.columns["arrival"]):
             taken.append("times are cut to the minute")
         count, seconds = (

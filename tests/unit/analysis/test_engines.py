@@ -90,6 +90,22 @@ def test_a_slow_replicas_symptoms_move_no_knob(scraped, report):
     assert [(each["cause"], each["engines"]) for each in found["diagnosis"]] == [("slow-replica", [str(folders[2])])]
 
 
+def test_a_bad_replica_is_named_though_the_pool_holds(scraped, report):
+    well = scraped(Metrics(), lambda engine: engine.serve([request(output=2)] * 2000), name="a")
+    bad = scraped(Metrics(), lambda engine: engine.serve([request(output=2, preparation=3)] * 30), name="b")
+    found = report(well, bad)
+    assert found["verdict"] == "met"
+    assert f"{bad} alone misses (front-end)" in found["summary"]
+
+
+def test_a_silent_rank_between_scrapes_without_times_is_a_doubt(report, write):
+    engine = Metrics(engines=RANKS)
+    engine.hold(7, 0, engine="2")
+    found = report(write("s-1.prom", engine.text()), write("s-2.prom", engine.serve([request()] * 50).text()))
+    assert found["verdict"] == "unknown"
+    assert "rank 2 held requests" in found["doubts"][0]
+
+
 def test_no_diagnosis_moves_one_knob_both_ways(scraped, report):
     def step(engine):
         engine.serve([request(queue=5, output=2)] * 50, gaps=[0.12] * 500).hold(32, 20)
