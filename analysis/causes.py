@@ -84,6 +84,8 @@ class Examination:
         limits, blocked = list(admission(engine)), list(self._blocked(objective))
         if blocked and not engine.whole.gauge("waiting"):
             limits = []  # While one prompt takes every step, the batch stands still as if at a limit.
+        # Steps are also small under a low cap, so their size alone does not blame the budget.
+        starved = self._starved() and (engine.budget or engine.shows_limits)
         yield from blocked
         if self.case.split:
             # A prefill engine's batch is as many prompts as fill its budget, which is no plateau at a cap.
@@ -102,7 +104,7 @@ class Examination:
             )
         elif engine.starts_none:
             yield "stuck-queue", f"{backlog_of(engine)}, and none is seen to start"
-        elif self._starved() and (engine.standing_queue or (engine.step_tokens or 0) <= WASTEFUL_BUDGET):
+        elif starved and (engine.standing_queue or (engine.step_tokens or 0) <= WASTEFUL_BUDGET):
             yield "budget-starves-prefill", self._starvation()
         elif not engine.standing_queue and engine.at("prefill", q) >= engine.at("queue", q) / 3 > 0:
             yield "long-prompts", f"requests wait behind prompts of {engine.prompt_tokens(q):,.0f} tokens"

@@ -83,10 +83,9 @@ def _summary(signs: list[_Sign], objectives: Sequence[Objective], service: Servi
 
 def _all_clear(verdict: Verdict, service: Service) -> Finding:
     requests = max((service.phases[p].count for p in ("ttft", "e2e") if p in service.phases), default=0)
-    if verdict.doubts or verdict.faults:
-        return Finding(
-            "too-little-data", str(verdict), "Watch the engines themselves under the full load: --watch 60s."
-        )
+    if verdict.doubts or verdict.status == "broken":
+        cause = "unexplained" if verdict.status == "broken" else "too-little-data"
+        return Finding(cause, str(verdict), "Watch the engines themselves under the full load: --watch 60s.")
     if max((check.count for check in verdict.checks), default=0) < MIN_REQUESTS or 0 < requests < MIN_REQUESTS:
         advice = (
             f"Look at a stretch with {MIN_REQUESTS} requests or more, or send spans for the phases that are missing."
@@ -120,7 +119,8 @@ class _Inquiry:
         if missed:
             bad += _slow_replicas(self.back, "tpot")
             bad += _slow_replicas(self.front, "prefill") if self.service.split else ()
-        self.sick = {sign.engine.name for sign in bad}
+        named = {sign.engine.name for sign in bad}
+        self.sick = named | {each.name for each in by_name.values() if each.endpoint in named}
         yield from bad
         for check in missed:
             bare = replace(check, note="")
@@ -150,7 +150,7 @@ class _Inquiry:
             yield from self._examine(self._over(self.front, objective), lambda each: each.waiting(objective))
         else:
             yield from self._first_token(objective)
-        if phase != "itl" and self.service.lost.total > (1 - q) * served.count:  # type: ignore[union-attr]
+        if phase != "itl" and self.service.lost.total > (1 - q) * check.count:
             yield from self._losses()
 
     def _first_token(self, objective: Objective) -> Iterator[_Sign]:
@@ -206,10 +206,8 @@ class _Inquiry:
                 continue
             seen = by_name[engine.name] if not engine.ranks else Symptoms(engine, self.launch)
             # Clients that give up behind a standing queue are one more sign of it.
-            causes = {"overload": loss.refused, "request-errors": loss.failed}
-            causes["overload" if seen.standing_queue else "client-hang-ups"] = (
-                loss.abandoned + loss.refused * seen.standing_queue
-            )
+            causes = {"overload": loss.refused, "request-errors": loss.failed, "client-hang-ups": 0.0}
+            causes["overload" if seen.standing_queue else "client-hang-ups"] += loss.abandoned
             for cause in sorted(causes, key=lambda cause: -causes[cause]):
                 if causes[cause] >= loss.total / 4:
                     yield _Sign(cause, str(loss) + (f"; {backlog_of(seen)}" if seen.moments else ""), seen)
@@ -246,8 +244,12 @@ def _slow_replicas(pool: Iterable[Symptoms], phase: str) -> Iterator[_Sign]:
             fast = found.quantile(0.1)
             paces.append((engine, fast if fast.precise or not gaps else gaps.quantile(0.1), found.count))
     for engine, pace, served in paces if len(paces) > 1 else ():
-        others = [(other.value, count) for each, other, count in paces if each is not engine]
-        usual, usually_served = map(median, zip(*others, strict=True))
-        if pace.value > SLOW_REPLICA_FACTOR * usual and pace.low >= usual and served <= 1.15 * usually_served:
+        others = [(other.value, count, each.mean_running) for each, other, count in paces if each is not engine]
+        usual, usually_served, usual_batch = map(median, zip(*others, strict=True))
+        # Steps that are up to twice as slow cannot make a batch four times as large. It is the other way round.
+        loaded = served > 1.15 * usually_served or (
+            pace.value < 2 * usual and engine.mean_running > 4 * usual_batch > 0
+        )
+        if pace.value > SLOW_REPLICA_FACTOR * usual and pace.low >= usual and not loaded:
             evidence = f"{engine.name} takes {took(pace.value)} where its peers take {took(usual)}, under no more load"
             yield _Sign("slow-replica", evidence, engine)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from phasetune.analysis.pairs import Service
-from phasetune.analysis.unserved import silences
+from phasetune.analysis.unserved import silences, workers
 from phasetune.analysis.verdict import Status, judge
 from phasetune.observation import Observation, merged
 from phasetune.slo import Objective, Role
@@ -46,7 +46,7 @@ def windows(objectives: Sequence[Objective], history: History, origin: float, se
                     changes[math.ceil(((interval.end or 0) - origin) / seconds - 1e-6)][role, name].append(change)
             # A window may hold too few sightings to show the hang that it is part of.
             bare = merged(Observation(intervals=change.intervals, ranks=change.ranks) for change in timeline)
-            hangs += [(s.end - s.seconds, s.end) for part in bare.parts for s in silences(part) if s.hang]
+            hangs += [(s.end - s.seconds, s.end) for part in workers(bare) for s in silences(part) if s.hang]
     found = []
     for _, engines in sorted(changes.items()):
         service = Service(

@@ -152,7 +152,7 @@ class Symptoms:
     def queued(self) -> list[Moment]:
         return [moment for moment in self.moments if moment.waiting > 0]
 
-    @property
+    @cached_property
     def mean_running(self) -> float:
         return fmean(moment.running for moment in self.queued or self.moments) if self.moments else 0.0
 
@@ -177,7 +177,8 @@ class Symptoms:
     def plateau(moments: list[Moment], least: int = MIN_PLATEAU) -> float | None:
         """The batch that most waiting happened at, if it was never much larger. That is how an unknown cap shows."""
         queued = [moment for moment in moments if moment.waiting > 0]
-        if len(queued) < 3 or median(moment.kv_usage or 0 for moment in queued) >= FULL_CACHE:
+        twice_alike = len(queued) == 2 and queued[0].running == queued[1].running >= MIN_PLATEAU
+        if not (len(queued) > 2 or twice_alike) or median(moment.kv_usage or 0 for moment in queued) >= FULL_CACHE:
             return None
         cap = median(moment.running for moment in queued)
         highest = max(moment.running for moment in moments) - 2 * _slack(cap)

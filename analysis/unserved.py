@@ -1,7 +1,7 @@
 """The requests that no histogram holds: those that were turned away or cut short, and those that still wait."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from phasetune.observation import Interval, Observation
@@ -89,9 +89,17 @@ def silences(engine: Observation) -> list[Silence]:
     return found
 
 
+def workers(engine: Observation) -> list[Observation]:
+    """The ranks, if each shows its own progress. Otherwise the engine."""
+    shown = engine.ranks and all(
+        any(rank.total(name) is not None for name in _PROGRESS) for rank in engine.ranks.values()
+    )
+    return engine.parts if shown else [engine]
+
+
 def hung_seconds(engine: Observation) -> float:
     """For how long, up to now, the engine or one of its ranks is shown to have held requests without a token."""
-    found = (each for part in engine.parts for each in silences(part))
+    found = (each for part in workers(engine) for each in silences(part))
     return max((each.seconds for each in found if each.lasts and each.hang), default=0.0)
 
 
@@ -129,10 +137,10 @@ def backlog(engine: Observation, target: float) -> Backlog:
     return Backlog(waiting, max(0.0, left_over, least - usual) if seconds >= target else 0.0, waiting > usual)
 
 
-def queues(engine: Observation) -> Iterator[Observation]:
+def queues(engine: Observation) -> list[Observation]:
     """The ranks, if they count their own requests, as vLLM's do. Otherwise the engine."""
     counted = engine.ranks and all(rank.total("finished") is not None for rank in engine.ranks.values())
-    yield from engine.parts if counted else (engine,)
+    return engine.parts if counted else [engine]
 
 
 def mean_wait(engine: Observation) -> float:

@@ -6,7 +6,7 @@ from typing import Literal
 
 from phasetune.analysis.pairs import Service
 from phasetune.analysis.unserved import HUNG_SECONDS as HUNG_SECONDS
-from phasetune.analysis.unserved import backlog, queues, silences
+from phasetune.analysis.unserved import backlog, queues, silences, workers
 from phasetune.analysis.unserved import hung_seconds as hung_seconds
 from phasetune.analysis.unserved import mean_wait as mean_wait
 from phasetune.distributions import Distribution, Estimate
@@ -126,7 +126,7 @@ def _checked(objective: Objective, service: Service) -> Check:
 
 def hangs(engine: Observation) -> Iterator[tuple[Observation, str, bool]]:
     """Each rank that held requests without a token for long, in words, and whether the sightings prove a hang."""
-    for part in engine.parts:
+    for part in workers(engine):
         found = max(silences(part), key=lambda each: (each.hang, each.seconds), default=None)
         if found and found.hang:
             held = "has held" if found.lasts else "held"

@@ -1,5 +1,6 @@
 """`report` over a range of Prometheus: each SLO window is judged, and the incidents are listed."""
 
+import gc
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -35,6 +36,14 @@ class Range:
         return {role: server.timelines(start, end, steps) for role, server in self.servers.items()}
 
     def report(self, reporter: Reporter) -> Document:
+        # A week is millions of small lists without a cycle among them. Looking for one took half of the time.
+        gc.disable()
+        try:
+            return self._report(reporter)
+        finally:
+            gc.enable()
+
+    def _report(self, reporter: Reporter) -> Document:
         count = math.ceil((self.end - self.start) / self.window - 1e-3)
         steps = min(MOST_STEPS, max(MAX_STEPS, count * max(1, 4 * MAX_STEPS // max(1, count))))
         history = self._history(self.start, self.end, steps)

@@ -143,11 +143,9 @@ def _notes(service: Service) -> list[str]:
         if len(info.models) > 1:
             notes.append(f"the figures cover {', '.join(info.models)} together; --model picks one")
     if untimed := sum(request.ttft is None and not request.failed for request in service.front.requests):
-        notes.append(
-            f"{untimed:,} requests have no timings, and count only as load"
-            if service.front.span_count
-            else "the requests have no timings, and count only as load"
-        )
+        # Of a long trace, only some requests are at hand.
+        which = f"{'at least ' * bool(service.front.intervals)}{untimed:,}" if service.front.span_count else "the"
+        notes.append(f"{which} requests have no timings, and count only as load")
     if service.front.intervals and not service.front.seconds:
         notes.append("the scrapes carry no time, so there are no rates")
     if service.split and not service.joined:
@@ -195,11 +193,8 @@ def line(text: str, style: str = "") -> Text:
 
 def headline(document: Document) -> str:
     """One line that can stand alone in an incident channel."""
-    parts = (
-        [f"SLO: {document['verdict']}" + " since the engine's start" * document.get("sinceStart", False)]
-        if "verdict" in document
-        else []
-    )
+    past = " since the engine's start" if document.get("sinceStart") else ""
+    parts = [f"SLO: {document['verdict']}{past}"] if "verdict" in document else []
     if incidents := document.get("incidents"):
         longest = max(incidents, key=lambda each: each["seconds"])
         others = f" (the longest of {len(incidents)} incidents)" * (len(incidents) > 1)
@@ -218,15 +213,17 @@ def _on(engines: Sequence[str]) -> str:
 
 def _answer(document: Document) -> list[RenderableType]:
     parts: list[RenderableType] = []
+    if counts := document.get("windows"):
+        tally = ", ".join(f"{counts[status]:,} {status}" for status in _STYLES)
+        parts.append(line(f"Windows of {format_duration(counts['seconds'])}: {tally}"))
+    for each in document.get("incidents", ()):
+        parts.append(line(f"  {each['from']} to {each['to']}  {each['cause']}{_on(each['engines'])}"))
+    if "windows" in document and "verdict" in document:
+        parts.append(line("Over the whole range:"))
     for each in document.get("objectives", ()):
         parts.append(line(f"  {each['verdict']:<8}{each['text']}", _STYLES[each["verdict"]]))
     for status, texts in (("broken", "faults"), ("unknown", "doubts")):
         parts += [line(f"  {status:<8}{text}", _STYLES[status]) for text in document.get(texts, ())]
-    if counts := document.get("windows"):
-        tally = ", ".join(f"{counts[status]:,} {status}" for status in _STYLES)
-        parts.append(line(f"\nWindows of {format_duration(counts['seconds'])}: {tally}"))
-    for each in document.get("incidents", ()):
-        parts.append(line(f"  {each['from']} to {each['to']}  {each['cause']}{_on(each['engines'])}"))
     for found in document.get("diagnosis", []):
         title = line(f"\n{found['cause']}{_on(found['engines'])}", "bold")
         parts += [title, line(f"  {found['evidence']}\n  Next: {found['next']}")]

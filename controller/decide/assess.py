@@ -41,10 +41,10 @@ def _share_over(distribution: Distribution, limit: float) -> float:
 def _samples(objective: Objective, service: Service, faulty: bool) -> tuple[float, float] | None:
     distribution, seconds = service.phases.get(objective.phase), max((e.seconds for e in service.engines), default=0)
     unserved = 0.0 if objective.phase == "itl" else unserved_count(objective, service)
-    if not seconds or not (distribution or unserved):
+    if not seconds or not (distribution or unserved or faulty):
         return None
     served, late = (distribution.count, _share_over(distribution, objective.target)) if distribution else (0.0, 0.0)
-    rate = (served + unserved) / seconds
+    rate = max(1.0, served + unserved) / seconds
     # A fault breaks the SLO whatever the served requests show, and the alerts must agree with the verdict.
     return rate, rate if faulty else (unserved + served * late) / seconds
 

@@ -130,6 +130,24 @@ def test_sglangs_first_aborts_count(scraped, report):
     assert "90 of 290" in found["objectives"][0]["text"]
 
 
+def test_sglang_hangs_as_a_whole_where_its_ranks_count_no_tokens(scraped, report):
+    folder = scraped(Sglang({(0, 0): (3, 0, 0.1), (1, 1): (2, 0, 0.1)}), *[lambda engine: engine.gain()] * 2)
+    assert [(each["cause"], each["engines"]) for each in report(folder)["diagnosis"]] == [
+        ("slow-replica", [str(folder)])
+    ]
+
+
+def test_a_full_batch_that_slows_the_steps_is_no_slow_replica(scraped, report):
+    def well(engine):
+        engine.serve([request()] * 60).hold(5, 0)
+
+    def full(engine):
+        engine.serve([request(queue=5, tpot=0.03)] * 60).hold(32, 20)
+
+    folders = [scraped(Metrics(), step, step, name=name) for name, step in (("a", well), ("b", well), ("c", full))]
+    assert report(*folders)["causes"][0] == "batch-cap"
+
+
 def test_long_answers_on_sglang_are_no_hang(scraped, report):
     folder = scraped(Sglang({(0, 0): (3, 0, 0.1)}), *[lambda engine: engine.gain(gaps=3000)] * 3, every=20)
     assert report(folder, objectives={"itl": {"p99": "100ms"}})["verdict"] == "met"
