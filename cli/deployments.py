@@ -1,7 +1,6 @@
 """A model's config and GPU types into deployments, and their comparison as JSON and as a table."""
 
 import math
-from pathlib import Path
 
 from rich.console import Console
 from rich.table import Table
@@ -13,7 +12,7 @@ from phasetune.cli.show import Document, line
 from phasetune.cli.twin import ModelFlags, caveats
 from phasetune.errors import InputError
 from phasetune.slo import Spec
-from phasetune.sources.traces import read_trace
+from phasetune.sources.traces import Trace
 from phasetune.tuner.cost.gpus import gpu_name
 from phasetune.tuner.search.compare import Ranked, compare, variants
 from phasetune.tuner.twin.predict import WhatIf
@@ -43,7 +42,7 @@ def comparison_json(
     spec: Spec,
     model: ModelFlags,
     gpus: list[str],
-    trace_file: Path,
+    trace: Trace,
     prefix: int,
     what_if: WhatIf,
     router: Router,
@@ -56,9 +55,6 @@ def comparison_json(
         for name, price in prices(gpus, spec).items()
         for deployment in variants(model.deployment(name), model.gpus, model.kv_dtype)
     ]
-    trace = read_trace(trace_file)
-    if not trace.requests:
-        raise InputError(trace.notes[0])
     workload = Workload.of(trace.requests, prefix)
     ranked, refused = compare(priced, spec, workload, what_if, router, seed, lambda all: tracked(all, "Planning"))
     if not ranked:

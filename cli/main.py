@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from phasetune import __version__
-from phasetune.cli import cluster, control, lab, monitoring, observe, planning, predicting, sidecar
+from phasetune.cli import cluster, control, lab, monitoring, observe, planning, predicting, savings, sidecar
 from phasetune.cli.common import friendly
 
 # Rich's help layout alone would take longer to load than all the rest.
@@ -21,6 +21,7 @@ _COMMANDS: tuple[Callable[..., None], ...] = (
     planning.calibrate,
     predicting.predict,
     planning.plan,
+    savings.savings,
     control.run,
     cluster.operator,
     cluster.export,

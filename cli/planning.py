@@ -17,6 +17,7 @@ from phasetune.cli.common import (
     say,
     seconds,
 )
+from phasetune.cli.trace_flags import with_trace_flags
 from phasetune.cli.twin_options import (
     Accepted,
     CachedPrefix,
@@ -31,6 +32,7 @@ from phasetune.cli.twin_options import (
     TraceFile,
     Transfer,
 )
+from phasetune.sources.options import NO_OPTIONS, TraceOptions
 
 ModelConfig = Annotated[Path | None, typer.Option(metavar="FILE", help="No data: estimate from a config.json.")]
 Dtype = Annotated[
@@ -43,6 +45,7 @@ ExpertParallel = Annotated[bool, typer.Option("--expert-parallel", help="With --
 MemoryShare = Annotated[float | None, number_option("With --model-config: vLLM's share. Default: 0.92.", 0.05, 1)]
 
 
+@with_trace_flags
 def calibrate(
     output: Annotated[Path, typer.Option("--output", "-o", metavar="PROFILE", help="Where to write the profile.")],
     sources: Annotated[list[str] | None, typer.Argument(metavar="SOURCE...", help="URLs, traces or scrapes.")] = None,
@@ -61,6 +64,7 @@ def calibrate(
     expert_parallel: ExpertParallel = False,
     gpu_memory_utilization: MemoryShare = None,
     as_json: Json = False,
+    trace_options: TraceOptions = NO_OPTIONS,
 ) -> None:
     """Fit the twin to an engine's telemetry, and write a profile."""
     from phasetune.cli import twin
@@ -69,7 +73,7 @@ def calibrate(
     from phasetune.sources.files import write_text
 
     if sources and not model_config and not gpu:
-        reading = Sources(seconds(interval, "--interval") if interval else None, model)
+        reading = Sources(seconds(interval, "--interval") if interval else None, model, trace_options=trace_options)
         reading.watch = seconds(watch, "--watch") if watch else None
         profile = twin.fitted(reading, sources, token_budget, batch_cap, kv_tokens, cached_prefix)
         profile = profile.but(gpus_per_replica=gpus_per_replica)
@@ -90,6 +94,7 @@ def calibrate(
         print(f"{twin.describe(profile)}\nWrote {output}")
 
 
+@with_trace_flags
 def plan(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="An InferenceSLO.")],
     trace: TraceFile,
@@ -119,11 +124,13 @@ def plan(
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the plan as a page with plots.")] = None,
     seed: Seed = 0,
     as_json: Json = False,
+    trace_options: TraceOptions = NO_OPTIONS,
 ) -> None:
     """Find the cheapest settings, or the cheapest deployment, that meets an SLO on a trace."""
     from phasetune.cli import deployments, plans, questions, twin
     from phasetune.errors import InputError
     from phasetune.sources.files import read_slo, write_text
+    from phasetune.sources.traces import read_trace
     from phasetune.tuner.twin.predict import WhatIf
 
     slo = read_slo(file, name)
@@ -143,12 +150,12 @@ def plan(
     if model_config and gpu and not profile and not kv_tokens:
         model = twin.ModelFlags(model_config, *of_model)
         document = deployments.comparison_json(
-            slo.spec, model, gpu, trace, cached_prefix, what_if, router, seed, api_price
+            slo.spec, model, gpu, read_trace(trace, trace_options), cached_prefix, what_if, router, seed, api_price
         )
         if not as_json:
             deployments.show_comparison(document)
     elif profile and not any((model_config, gpu, dtype, kv_dtype, *of_model[2:])):
-        question = questions.Question.read(profile, trace, cached_prefix, what_if, router)
+        question = questions.Question.read(profile, trace, cached_prefix, what_if, router, trace_options)
         document = plans.planned(slo.spec, question, seed, api_price)
     else:
         raise InputError(

@@ -7,6 +7,7 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from phasetune.distributions import Distribution
+from phasetune.knobs import Knobs
 from phasetune.observation import Observation, observe_requests
 from phasetune.tuner.cost.evidence import WAIT_NOISE_SECONDS, Evidence, Run, trusted, weigh
 from phasetune.tuner.cost.step import FITTED, StepCost
@@ -83,6 +84,16 @@ def calibrate(
         reach=_reach(evidence, outcomes),
         cached_prefix=runs[0].cached_prefix,
     )
+
+
+def likeliest_knobs(observations: Sequence[Observation], traits: EngineTraits, choices: Sequence[Knobs]) -> Knobs:
+    """Metrics do not tell the knobs, but the gaps between tokens do. An earlier choice wins a near tie."""
+    losses = []
+    for knobs in choices:
+        evidence = [weigh(Run(each, knobs, windowed=True)) for each in observations]
+        starts = _starts(min(each.step_seconds for each in evidence))
+        losses.append(_fit(evidence, traits, starts[len(starts) // 2]).loss)
+    return next(each for each, loss in zip(choices, losses, strict=True) if loss <= (1 + LOSS_TOLERANCE) * min(losses))
 
 
 def _profile(logs: Floats, traits: EngineTraits) -> Profile:

@@ -1,0 +1,153 @@
+"""The sources of `savings`, into an estimate for each model."""
+
+import contextlib
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from rich.markup import escape
+from rich.progress import Progress
+
+from phasetune.cli.common import printable
+from phasetune.cli.inputs import moment, prometheus_client
+from phasetune.cli.twin import caveats
+from phasetune.errors import InputError
+from phasetune.knobs import Knobs
+from phasetune.lab.pool import DEFAULT_KNOBS
+from phasetune.lab.savings import estimate, history
+from phasetune.lab.savings.estimate import Savings
+from phasetune.lab.savings.history import Timelines
+from phasetune.lab.traffic import multiplied
+from phasetune.slo import Spec
+from phasetune.sources.deltas import Differ
+from phasetune.sources.files import read_lines, read_text
+from phasetune.sources.http import checked_url, without_password
+from phasetune.sources.options import TraceOptions
+from phasetune.sources.prometheus import Prometheus, parse_matchers
+from phasetune.sources.snapshots import TIMES_FILE, Snapshots
+from phasetune.sources.traces import read_trace
+from phasetune.tuner.profile import parse_profile
+from phasetune.tuner.twin.workload import Workload
+
+OVERVIEW_STEPS, CLOSE_STEP_SECONDS = 2016, 30.0
+"""A week is read every five minutes, and the stretches that are fitted or replayed once more, closely."""
+MOST_REQUESTS = 20_000_000
+Closer = Callable[[float, float], Timelines]
+
+
+class _SavedTimelines(Snapshots):
+    def timelines(self, folder: Path) -> Timelines:
+        found = {}
+        for name, snapshots in self._engines.items():
+            differ, changes = Differ(), []
+            for _, scrape, time in self._in_order(snapshots):
+                with contextlib.suppress(InputError):  # A scrape that was cut off: the next one makes up for it.
+                    changes.append(differ.advance(scrape, time))
+            found[f"{folder}/{name}"] = changes
+        if not history.timed(found):
+            untimed = f"{folder}: needs scrapes over time, named like 0030s.prom or with --interval"
+            raise InputError(self._problems[0] if self._problems else untimed)
+        return found
+
+
+@dataclass
+class Reader:
+    spec: Spec
+    knobs: Knobs | None
+    gpus_per_replica: int | None
+    bar: Progress
+    notes: list[str] = field(default_factory=list)
+
+    def prometheus(
+        self, url: str, start: str, end: str, labels: list[str], token: Path | None, org: str | None, model: str | None
+    ) -> list[Savings]:
+        first, last = moment(start, "--from"), moment(end, "--to")
+        with prometheus_client(token, org) as client:
+            server = Prometheus(client, checked_url(url), parse_matchers(labels), model, self.notes)
+
+            @cache
+            def closer(first: float, last: float) -> Timelines:
+                steps = min(OVERVIEW_STEPS, math.ceil((last - first) / CLOSE_STEP_SECONDS))
+                return server.timelines(first, last, steps)
+
+            task = self.bar.add_task("reading the history", total=None)
+            if not (overview := history.timed(closer(first, last))):
+                raise InputError(
+                    f"{without_password(url)}: no engine metrics in that range; check --from, --to and --label"
+                )
+            # Where the engines fill only a part of the range, that part is read at a finer step.
+            seen = [
+                history.end_of(c) - ago
+                for own in overview.values()
+                for c in (own[0], own[-1])
+                for ago in (0, c.seconds)
+            ]
+            step = (last - first) / OVERVIEW_STEPS
+            if step > CLOSE_STEP_SECONDS and max(seen) - min(seen) < (last - first) / 4:
+                overview = closer(max(first, min(seen) - step), min(last, max(seen) + step))
+            self.bar.remove_task(task)
+            return self._estimated(overview, closer)
+
+    def scrapes(self, paths: list[Path], interval: float | None, model: str | None) -> list[Savings]:
+        folders: dict[Path, _SavedTimelines] = {}
+        for path in paths:
+            for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
+                if not (file.is_dir() or file.name.startswith(".") or file.name == TIMES_FILE or ".json" in file.name):
+                    folders.setdefault(file.parent, _SavedTimelines(interval, model)).add(file, read_lines(file))
+        if not folders:
+            raise InputError(f"{paths[0]}: holds no saved scrapes")
+        whole = {name: own for folder, each in folders.items() for name, own in each.timelines(folder).items()}
+        return self._estimated(whole, lambda first, last: history.between(history.timed(whole), first, last))
+
+    def trace(
+        self, trace_file: Path, options: TraceOptions, profile_file: Path, replicas: int, load: float
+    ) -> list[Savings]:
+        profile, trace = (
+            parse_profile(read_text(profile_file, 1 << 20), str(profile_file)),
+            read_trace(trace_file, options),
+        )
+        self.notes += [*trace.notes, *caveats(profile), "today's attainment is emulated too"]
+        if not 2 <= load * len(trace.requests) <= MOST_REQUESTS:
+            raise InputError(f"{trace_file}: times --load, it must hold 2 to {MOST_REQUESTS:,} requests")
+        # Behind a router that ignores prefixes, shared blocks rarely meet the same engine.
+        workload = replace(Workload.of(trace.requests), prefix_blocks=None)
+        workload = workload if load == 1 else multiplied(workload, load, np.random.default_rng(0))
+        if len(workload) < 2 or not workload.seconds:
+            raise InputError(f"{trace_file}: its requests arrive all at once; use a trace with arrival times")
+        if not self.knobs:
+            self.notes.append(f"today's knobs are taken to be {DEFAULT_KNOBS}; give --token-budget and --batch-cap")
+        gpus, knobs, name = (
+            self.gpus_per_replica or profile.gpus_per_replica,
+            self.knobs or DEFAULT_KNOBS,
+            trace_file.stem,
+        )
+        return [estimate.from_trace(name, workload, profile, replicas, self.spec, gpus, knobs, self._shown(name))]
+
+    def _estimated(self, overview: Timelines, closer: Closer) -> list[Savings]:
+        if not self.gpus_per_replica:
+            self.notes.append("a replica is taken to be one GPU, since metrics do not tell; give --gpus-per-replica")
+        found = []
+        for model, timelines in history.by_model(overview).items():
+
+            def own(first: float, last: float, model: str = model) -> Timelines:
+                return history.by_model(closer(first, last)).get(model, {})
+
+            gpus = self.gpus_per_replica or 1
+            found.append(estimate.from_metrics(model, timelines, own, self.spec, gpus, self.knobs, self._shown(model)))
+            if found[-1].knobs and not self.knobs:
+                self.notes.append(
+                    f"{model}: the gaps between tokens fit {found[-1].knobs} best; give --token-budget and "
+                    "--batch-cap if you know them"
+                )
+        if len(found) > 1:
+            self.notes.append("one SLO, price and replica size is taken for all models; --model chooses one")
+        return found
+
+    def _shown(self, model: str) -> estimate.Progress:
+        task = self.bar.add_task("", total=1.0)
+        return lambda doing, done: self.bar.update(
+            task, description=escape(printable(f"{model}: {doing}")), completed=done
+        )

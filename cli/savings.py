@@ -1,0 +1,76 @@
+"""`savings`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from phasetune.cli.common import Interval, Json, Model, SloName, count_option, number_option, print_json, say, seconds
+from phasetune.cli.trace_flags import with_trace_flags
+from phasetune.sources.options import NO_OPTIONS, TraceOptions
+
+
+@with_trace_flags
+def savings(
+    slo: Annotated[Path, typer.Option(metavar="FILE", help="The InferenceSLO that phasetune would have held.")],
+    scrapes: Annotated[
+        list[Path] | None, typer.Argument(metavar="FOLDER...", help="Saved scrapes, a folder for each engine.")
+    ] = None,
+    name: SloName = None,
+    prometheus: Annotated[str | None, typer.Option(metavar="URL", help="Read from this Prometheus server.")] = None,
+    start: Annotated[str, typer.Option("--from", metavar="TIME", help="A time, or how long ago.")] = "168h",
+    end: Annotated[str, typer.Option("--to", metavar="TIME", help="With --prometheus.")] = "now",
+    label: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=VALUE", help="With --prometheus: which series.")
+    ] = None,
+    bearer_token_file: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="With --prometheus. Default: $PROMETHEUS_BEARER_TOKEN.")
+    ] = None,
+    org_id: Annotated[str | None, typer.Option(metavar="TENANT", help="With --prometheus: X-Scope-OrgID.")] = None,
+    interval: Interval = None,
+    model: Model = None,
+    trace: Annotated[Path | None, typer.Option(metavar="FILE", help="With --profile and --replicas.")] = None,
+    profile: Annotated[Path | None, typer.Option(metavar="FILE", help="With --trace: from calibrate.")] = None,
+    replicas: Annotated[int | None, count_option("With --trace: the fleet that served it.", most=4096)] = None,
+    load: Annotated[float, number_option("With --trace: this many times the users.", 1e-3, 1e3)] = 1.0,
+    token_budget: Annotated[int | None, count_option("Today's. Default: the SLO's launch, or inferred.")] = None,
+    batch_cap: Annotated[int | None, count_option("Today's, likewise.", most=65_536)] = None,
+    gpus_per_replica: Annotated[int | None, count_option("Default: the SLO's, or the profile's.", most=1024)] = None,
+    price_per_hour: Annotated[float | None, number_option("Of one GPU. Default: the SLO's gpus.pricePerHour.")] = None,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write one page to pass on.")] = None,
+    as_json: Json = False,
+    trace_options: TraceOptions = NO_OPTIONS,
+) -> None:
+    """Estimate from a fleet's history what phasetune would have saved. Nothing is installed or changed."""
+    from phasetune.cli import histories, savings_page
+    from phasetune.cli.progress import progress
+    from phasetune.errors import InputError
+    from phasetune.knobs import Knobs
+    from phasetune.sources.files import read_slo, write_text
+
+    of_trace = trace, profile, replicas
+    if sum(map(bool, (prometheus, scrapes, any(of_trace)))) != 1 or any(of_trace) != all(of_trace):
+        raise InputError("give --prometheus URL, or folders of scrapes, or --trace with --profile and --replicas")
+    if bool(token_budget) != bool(batch_cap):
+        raise InputError("give both --token-budget and --batch-cap, or neither")
+    if token_budget and batch_cap and batch_cap > token_budget:
+        raise InputError("--batch-cap is above --token-budget, and vLLM does not start so; are they swapped?")
+    spec = read_slo(slo, name).spec
+    pool = spec.pools[0]
+    knobs = Knobs(token_budget, batch_cap) if token_budget and batch_cap else pool.stated_knobs
+    with progress() as bar:
+        reader = histories.Reader(spec, knobs, gpus_per_replica or pool.gpus_per_replica, bar)
+        if trace and profile and replicas:
+            found = reader.trace(trace, trace_options, profile, replicas, load)
+        elif prometheus:
+            found = reader.prometheus(prometheus, start, end, label or [], bearer_token_file, org_id, model)
+        else:
+            found = reader.scrapes(scrapes or [], seconds(interval, "--interval") if interval else None, model)
+    price = spec.gpus.price_per_hour if price_per_hour is None else price_per_hour
+    document = savings_page.savings_json(found, spec, price, reader.notes)
+    print_json(document) if as_json else savings_page.show_savings(document)
+    for note in document["notes"]:
+        say(f"note: {note}")
+    if html:
+        write_text(html, savings_page.savings_html(document, found))
+        say(f"Wrote {html}")

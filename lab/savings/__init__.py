@@ -1,0 +1,1 @@
+"""What phasetune would have used on a fleet's past traffic."""

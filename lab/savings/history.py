@@ -1,0 +1,163 @@
+"""What a model's fleet did: its replicas, its traffic and its attainment, from engine metrics or from a trace."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from statistics import median
+
+import numpy as np
+
+from phasetune.analysis.pairs import Service
+from phasetune.analysis.verdict import judge
+from phasetune.observation import Interval, Observation, merged
+from phasetune.slo import Objective
+from phasetune.tuner.twin.workload import Floats, Ints, Workload, hit_rate, workload_from_scrapes
+
+BIN_SECONDS = 300.0
+MIX_REQUESTS = 500
+"""Made-up requests take their lengths from at least this many real ones of the same time."""
+LENGTHS = ("prompt_length", "output_length")
+Timelines = Mapping[str, Sequence[Observation]]
+"""By engine, what happened from each scrape to the next."""
+Range = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class History:
+    """Arrays have a figure for each BIN_SECONDS."""
+
+    start: float
+    seconds: float
+    replica_seconds: Floats
+    requests: Floats
+    prompt_tokens: Floats
+    output_tokens: Floats
+    traffic: Callable[[float, float], Workload | None]
+    """Between two moments, counted from `start`. Arrivals are counted from the first of the two."""
+
+    @property
+    def bin_seconds(self) -> Floats:
+        return np.diff(_edges(self.seconds))
+
+    @property
+    def replicas(self) -> Floats:
+        return self.replica_seconds / self.bin_seconds
+
+
+def _edges(seconds: float) -> Floats:
+    """The last bin takes up the remainder."""
+    return np.append(np.arange(max(1, round(seconds / BIN_SECONDS))) * BIN_SECONDS, seconds)
+
+
+def end_of(change: Observation) -> float:
+    return change.intervals[-1].end or 0.0
+
+
+def timed(timelines: Timelines) -> Timelines:
+    """An engine that was not seen for long was not there: a pod of the same name came back."""
+    found = {name: [c for c in changes if c.intervals and c.seconds] for name, changes in timelines.items()}
+    longest = 4 * median([change.seconds for changes in found.values() for change in changes] or [0.0])
+    return {name: kept for name, changes in found.items() if (kept := [c for c in changes if c.seconds <= longest])}
+
+
+def by_model(timelines: Timelines) -> dict[str, Timelines]:
+    found: dict[str, dict[str, list[Observation]]] = defaultdict(lambda: defaultdict(list))
+    for name, changes in timed(timelines).items():
+        for change in changes:
+            found[", ".join(change.engine.models if change.engine else ()) or "the model"][name].append(change)
+    return dict(sorted(found.items()))
+
+
+def between(timelines: Timelines, start: float, end: float) -> Timelines:
+    found = {name: [c for c in changes if start < end_of(c) <= end] for name, changes in timelines.items()}
+    return {name: changes for name, changes in found.items() if changes}
+
+
+def of_metrics(timelines: Timelines, closer: Callable[[float, float], Timelines]) -> History:
+    """`closer` gives a stretch at the finest resolution there is."""
+    start = min(end_of(changes[0]) - changes[0].seconds for changes in timelines.values())
+    seconds = max(end_of(changes[-1]) for changes in timelines.values()) - start
+    edges = start + _edges(seconds)
+    sums = np.zeros((4, len(edges) - 1))
+    for changes in timelines.values():
+        ranks = changes[0].engine.ranks if changes[0].engine else 1
+        times = [time for change in changes for time in (end_of(change) - change.seconds, end_of(change))]
+        grown = [
+            [ranks * c.seconds, *(c.total(n) or 0 for n in ("arrivals", "prompt_tokens", "output_tokens"))]
+            for c in changes
+        ]
+        reached = np.vstack([np.zeros(4), np.repeat(np.cumsum(grown, axis=0), 2, axis=0)[:-1]])
+        sums += [np.diff(np.interp(edges, times, column)) for column in reached.T]
+
+    def traffic(first: float, last: float) -> Workload | None:
+        return _made_up(closer(start + first, start + last), start + first)
+
+    return History(start, seconds, sums[0], sums[1], sums[2], sums[3], traffic)
+
+
+def of_trace(trace: Workload, replicas: int) -> History:
+    edges = _edges(trace.seconds)
+
+    def traffic(first: float, last: float) -> Workload | None:
+        rows = slice(*np.searchsorted(trace.arrival, [first, last]))
+        if rows.start == rows.stop:
+            return None
+        return Workload(trace.arrival[rows] - first, trace.prompt[rows], trace.output[rows], trace.cached[rows])
+
+    requests, prompt, output = (
+        np.histogram(trace.arrival, edges, weights=w)[0] for w in (None, trace.prompt, trace.output)
+    )
+    return History(0.0, trace.seconds, replicas * np.diff(edges), requests, prompt, output, traffic)
+
+
+def _made_up(timelines: Timelines, origin: float) -> Workload | None:
+    """Random arrivals at the counted rates, refused ones too, with the lengths and cache hits of their time."""
+    changes = sorted((change for own in timelines.values() for change in own), key=end_of)
+    rng = np.random.default_rng(0)
+    parts: list[tuple[Floats, Ints, Ints, Ints]] = []
+    for mix in _mixes(changes):
+        counted = [(i.end or 0.0, i.seconds or 0.0, i.counters.get("arrivals", 0)) for i in mix.intervals]
+        arrival = np.concatenate([end - seconds * rng.random(round(count)) for end, seconds, count in counted])
+        together = Interval(1.0, 1.0, {}, {"admitted": len(arrival)})
+        if drawn := workload_from_scrapes(Observation(intervals=[together], histograms=mix.histograms), len(parts)):
+            drawn = drawn.with_hit_rate(hit_rate(mix))
+            parts.append((np.maximum(0, arrival - origin), drawn.prompt, drawn.output, drawn.cached))
+    if not parts:
+        return None
+    arrival, prompt, output, cached = map(np.concatenate, zip(*parts, strict=True))
+    order = np.argsort(arrival)
+    return Workload(arrival[order], prompt[order], output[order], cached[order])
+
+
+def _mixes(changes: list[Observation]) -> Iterator[Observation]:
+    """Stretches of a minute or more. The last takes up what is too little to stand alone."""
+    counts = [change.total("finished") or 0 for change in changes]
+    left, mix, held = sum(counts), Observation(), 0.0
+    for change, count in zip(changes, counts, strict=True):
+        mix.merge(
+            Observation(
+                intervals=change.intervals, histograms={n: h for n, h in change.histograms.items() if n in LENGTHS}
+            )
+        )
+        left, held = left - count, held + count
+        if min(held, left) >= MIX_REQUESTS and end_of(change) - (mix.intervals[0].end or 0) >= 60:
+            yield mix
+            mix, held = Observation(), 0.0
+    if mix.intervals:
+        yield mix
+
+
+def attainment(timelines: Timelines, objectives: Sequence[Objective], window: float) -> Range | None:
+    """The share of requests in windows that met the SLO: surely, and at most. Buckets leave the rest open."""
+    origin = min(end_of(changes[0]) - changes[0].seconds for changes in timelines.values())
+    windows: dict[int, dict[str, list[Observation]]] = defaultdict(lambda: defaultdict(list))
+    for name, changes in timelines.items():
+        for change in changes:
+            windows[math.ceil((end_of(change) - origin) / window - 1e-6)][name].append(change)
+    requests: dict[str, float] = defaultdict(float)
+    for own in windows.values():
+        engines = [replace(merged(changes), name=name) for name, changes in own.items()]
+        requests[judge(objectives, Service({"both": engines})).status] += sum(e.total("arrivals") or 0 for e in engines)
+    total = sum(requests.values())
+    return (requests["met"] / total, 1 - requests["broken"] / total) if total else None
