@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -66,6 +67,17 @@ def speed() -> None:
             [PHASETUNE, "plan", SLO_FILE, "--profile", profile, "--trace", TRACES[0]], check=True, capture_output=True
         )
         print(f"plan: {time.monotonic() - began:.1f} s")
+
+
+def comparison() -> None:
+    gpus = [part for gpu in ("h100=2.5", "h200=3.2", "b200=5") for part in ("--gpu", gpu)]
+    for model, trace in (("qwen3-235b-a22b", TRACES[0]), ("gpt-oss-120b", TRACES[2])):
+        began, cpu = time.monotonic(), os.times().children_user
+        flags = "--model-config", DATA / f"models/{model}.json", *gpus, "--trace", trace
+        subprocess.run([PHASETUNE, "plan", SLO_FILE, *flags], check=True, capture_output=True)
+        print(
+            f"{model} on {trace.name}: {time.monotonic() - began:.0f} s, {os.times().children_user - cpu:.0f} s of CPU"
+        )
 
 
 class Remembering(Ladder):
@@ -165,5 +177,6 @@ def rooflines() -> None:
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or ("speed", "accuracy", "quality", "rooflines"):
-        {"speed": speed, "accuracy": accuracy, "quality": quality, "rooflines": rooflines}[name]()
+    parts = {each.__name__: each for each in (speed, comparison, accuracy, quality, rooflines)}
+    for name in sys.argv[1:] or parts:
+        parts[name]()

@@ -144,7 +144,7 @@ def _rows(model: Document) -> list[tuple[str, str, str]]:
 
 
 def _heading(model: Document) -> str:
-    return f"{model['model']}: {model['requests']:,} requests in {model['hours']:.3g} hours"
+    return f"{model['model']}: {model['requests']:,} requests in {model['hours']:.1f} hours"
 
 
 def show_savings(document: Document) -> None:

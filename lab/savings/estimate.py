@@ -92,11 +92,12 @@ class Savings:
 
     @property
     def knobs_share(self) -> float:
-        """Of the saving. Scaling alone would have needed `gain` times the GPUs, but no more than were used."""
+        """Of the saving: what a fixed fleet could have shed on tuned knobs, and still have served its peak."""
         if not (self.saved and self.replay):
             return 0.0
-        saved = sum(self.saved) / 2
-        return min(1.0, (self.used - saved) * (self.replay.gain - 1) / saved)
+        saved, tokens = sum(self.saved) / 2, (self.history.tokens / self.history.bin_seconds)[self.history.present]
+        fixed = max(self.used / self.replay.gain, (self.used - saved) * tokens.max() / tokens.mean())
+        return float(max(0.0, self.used - fixed) / saved)
 
 
 class _Tuning(NamedTuple):
@@ -179,7 +180,7 @@ def _check_engines(changes: list[Observation]) -> None:
 
 
 def _check_length(history: History) -> None:
-    seconds, requests = history.bin_seconds[history.replica_seconds > 0].sum(), history.requests.sum()
+    seconds, requests = history.bin_seconds[history.present].sum(), history.requests.sum()
     if seconds < 0.95 * LEAST_SECONDS or requests < LEAST_REQUESTS:
         raise InputError(
             f"the history has {requests:,.0f} requests in {format_duration(seconds)}, "
@@ -190,8 +191,7 @@ def _check_length(history: History) -> None:
 def _replayed(history: History, spec: Spec, gpus: int, profile: Profile, knobs: Knobs, progress: Progress) -> Replay:
     """The controller runs twice: on the fastest and on the slowest twin that the evidence allows."""
     progress("searching the knobs", 0.3)
-    tokens = history.prompt_tokens + history.output_tokens
-    busiest = np.argmax(tokens) * past.BIN_SECONDS
+    busiest = np.argmax(history.tokens) * past.BIN_SECONDS
     peak = history.traffic(max(0.0, busiest - SAMPLE_SECONDS / 3), busiest + 2 * SAMPLE_SECONDS / 3)
     if peak is None or len(peak) < 20:
         raise InputError("even its busiest quarter of an hour has too few requests to size a fleet on")

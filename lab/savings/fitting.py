@@ -23,8 +23,8 @@ UNKNOWN_KV_TOKENS = 10**7
 
 def fitted(history: History, closer: Callable[[float, float], Timelines], knobs: Knobs | None) -> tuple[Profile, Knobs]:
     """The twin and the knobs that the engines ran on. Raises InputError where the history does not tell them."""
-    busy = np.flatnonzero((history.requests > 0) & (history.replica_seconds > 0))
-    by_load = busy[np.argsort((history.prompt_tokens + history.output_tokens)[busy] / history.replica_seconds[busy])]
+    busy = np.flatnonzero((history.requests > 0) & history.present)
+    by_load = busy[np.argsort(history.tokens[busy] / history.replica_seconds[busy])]
     starts = dict.fromkeys(history.start + BIN_SECONDS * by_load[round(q * (len(busy) - 1))] for q in LOADS)
     samples = [_sample(closer(start, start + LONGEST_SECONDS), turn) for turn, start in enumerate(starts)]
     if not (samples := [each for each in samples if (each.total("finished") or 0) >= LEAST_REQUESTS]):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from statistics import median
 
 import numpy as np
+from numpy.typing import NDArray
 
 from phasetune.analysis.pairs import Service
 from phasetune.analysis.verdict import judge
@@ -43,6 +44,14 @@ class History:
     @property
     def replicas(self) -> Floats:
         return self.replica_seconds / self.bin_seconds
+
+    @property
+    def present(self) -> NDArray[np.bool_]:
+        return self.replica_seconds > 0
+
+    @property
+    def tokens(self) -> Floats:
+        return self.prompt_tokens + self.output_tokens
 
 
 def _edges(seconds: float) -> Floats:

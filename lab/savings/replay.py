@@ -79,7 +79,7 @@ class Replayer:
         if not self.whole:
             means = np.convolve(self.held, np.ones(COUNTED_BINS), "valid")
             # The first stretches have no time to warm up, and one without a fleet tells nothing.
-            firsts = [at for at in np.argsort(means) if at >= WARM_UP_BINS and history.replica_seconds[at]] or [0]
+            firsts = [at for at in np.argsort(means) if at >= WARM_UP_BINS and history.present[at]] or [0]
             chosen = dict.fromkeys(int(firsts[round(q * (len(firsts) - 1))]) for q in LOADS)
             spans = [(max(0, first - WARM_UP_BINS), first, first + COUNTED_BINS) for first in chosen]
         self.edges = np.append(0, np.cumsum(history.bin_seconds))
@@ -94,15 +94,16 @@ class Replayer:
         """A whole history starts from the fleet as it was. A stretch starts as if phasetune had long been there."""
         runs = [self._run(each, gpu, today if self.whole else tuned, advance) for each in self.stretches]
         if self.whole:
-            return Replayed(runs[0].replicas * (self.history.replica_seconds > 0), runs[0].attainment)
+            return Replayed(runs[0].replicas * self.history.present, runs[0].attainment)
         demands = [self.held[each.first : each.last].mean() for each in self.stretches]
         replicas = np.interp(self.held, demands, [run.replicas.mean() for run in runs])
         # Peaks that are shorter than a stretch lie beyond the busiest one.
         replicas *= np.maximum(1, self.held / max(demands[-1], 1.0))
         least, most = self._bounds()
         met = np.interp(self.held, demands, [run.attainment for run in runs])
-        present = self.history.replica_seconds > 0
-        return Replayed(replicas.clip(least, most) * present, float(np.average(met, weights=self.history.requests)))
+        return Replayed(
+            replicas.clip(least, most) * self.history.present, float(np.average(met, weights=self.history.requests))
+        )
 
     def _bounds(self) -> tuple[int, int]:
         least, most = self.spec.pools[0].replicas.bounds(1, 10**6)

@@ -19,7 +19,7 @@ HOURS_A_MONTH = 730
 TENSOR_PARALLEL = (1, 2, 4, 8)
 SCREENED_REQUESTS = 1200
 SCREENED_BUDGETS = (2048, 512, 8192, 1024, 256, 128)
-TRIALS = 36
+TRIALS, SAMPLE_REQUESTS = 27, 2000
 CLOSE, RUNNERS_UP = 1.2, 2
 """Besides the best of each GPU and KV type, this many are planned in full if they screen this close to the cheapest."""
 
@@ -84,7 +84,9 @@ def compare(
             own = spec.model_copy(
                 update={"pools": pools, "gpus": spec.gpus.model_copy(update={"price_per_hour": price})}
             )
-            planner = Planner(own, *what_if.applied(deployment.profile(), workload), router, seed, TRIALS)
+            planner = Planner(
+                own, *what_if.applied(deployment.profile(), workload), router, seed, TRIALS, SAMPLE_REQUESTS
+            )
             screened.append((price * _screened_gpus(planner), Offer(deployment, price, planner)))
         except InputError as error:
             refused[deployment] = str(error)

@@ -71,12 +71,13 @@ class Planner:
     router: Router = "round-robin"
     seed: int = 0
     trials: int = TRIALS
+    sample_requests: int = SAMPLE_REQUESTS
 
     @cached_property
     def sample(self) -> Workload:
         replicas = max(1, round(2 * self.workload.rate / saturation(self.profile, self.workload)))
         cached = with_prefix_hits(self.workload, self.profile.engine, replicas, self.router)
-        return cached.share(replicas, SAMPLE_REQUESTS)
+        return cached.share(replicas, self.sample_requests)
 
     def options(self) -> list[Option]:
         """The winner first. A split is left out where the GPU limit has no room for two pools."""

@@ -1,5 +1,4 @@
 import re
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -89,10 +88,11 @@ def test_an_slo_that_no_fleet_meets_gets_no_figure(traced):
 
 @pytest.mark.parametrize(
     ("attainment", "gain", "saved", "by_knobs"),
-    [(0.9, 2.0, None, 0), (1.0, 1.0, (4, 6), 0), (1.0, 1.5, (4, 6), 0.5), (1.0, np.inf, (4, 6), 1)],
+    [(0.9, 2.0, None, 0), (1.0, 1.0, (4, 6), 0), (1.0, 1.25, (4, 6), 0.4), (1.0, np.inf, (4, 6), 0.5)],
 )
 def test_only_a_replay_that_holds_the_slo_saves_and_knobs_get_their_share(attainment, gain, saved, by_knobs):
-    past = replace(history.of_trace(chat([1, 1], 3600), 10), seconds=3600.0, replica_seconds=np.full(12, 3000.0))
+    tokens = np.repeat([1.0, 3.0], 6)
+    past = history.History(0, 3600, np.full(12, 3000.0), tokens, tokens, tokens, lambda *_: None)
     replayed = Replay((np.full(12, 4.0), np.full(12, 6.0)), (attainment, 1.0), Knobs(512, 256), gain, 3600.0)
     savings = Savings("chat", past, 1, None, replay=replayed)
     assert (savings.saved, savings.knobs_share) == (saved, by_knobs)
