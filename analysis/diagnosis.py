@@ -86,6 +86,9 @@ def _all_clear(verdict: Verdict, service: Service) -> Finding:
     if verdict.doubts or verdict.status == "broken":
         cause = "unexplained" if verdict.status == "broken" else "too-little-data"
         return Finding(cause, str(verdict), "Watch the engines themselves under the full load: --watch 60s.")
+    if service.requests and not service.phases:
+        advice = "To see how an engine would serve this load, give it to `phasetune predict`, `plan` or `replay`."
+        return Finding("too-little-data", "the requests have no timings", advice)
     if max((check.count for check in verdict.checks), default=0) < MIN_REQUESTS or 0 < requests < MIN_REQUESTS:
         advice = (
             f"Look at a stretch with {MIN_REQUESTS} requests or more, or send spans for the phases that are missing."

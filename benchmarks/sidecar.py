@@ -11,6 +11,7 @@ from pathlib import Path
 
 import httpx
 
+from phasetune import metrics
 from phasetune.lab.rig.builders import Metrics, random_requests, request, serving_metrics, span_batch, span_line
 from phasetune.lab.rig.processes import DATA, free_port, sidecar
 
@@ -102,14 +103,19 @@ def measure_strain(folder: Path) -> None:
     ):
         resource.prlimit(process.pid, resource.RLIMIT_DATA, (MEMORY_LIMIT, MEMORY_LIMIT))
 
+        def scrapes() -> list[float]:
+            lines = client.get("/metrics").text.splitlines()
+            return [float(line.split()[1]) for line in lines if line.startswith(metrics.SCRAPES.name + "{")]
+
         def watch(what: str) -> None:
-            answers = []
-            for _ in range(12):
+            """For two scrapes, so that one of them began after the change."""
+            answers, before = [], scrapes()
+            while sum(scrapes()) < sum(before) + 2 and len(answers) < 120:
                 time.sleep(0.5)
                 answers.append(httpx.get(f"{process.url}/healthz", trust_env=False))
             statuses = {each.status_code for each in (*answers, client.get("/observation"))}
             peak = int(Path(f"/proc/{process.pid}/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
-            up = "phasetune_engine_up 1" in client.get("/metrics").text
+            up = "\nphasetune_engine_up 1" in client.get("/metrics").text
             slowest = max(each.elapsed.total_seconds() for each in answers)
             print(f"{what}: {statuses} within {slowest:.2f} s, engine read: {up}, at most {peak / 1e6:.0f} MB so far")
 

@@ -70,10 +70,12 @@ class Watcher:
 
     def _run(self) -> None:
         while not self.stop.is_set():
-            began = time.monotonic()
+            began, worked = time.monotonic(), time.thread_time()
             try:
                 self.poll()
             except Exception:
                 # A sidecar that exits makes its whole pod unready.
                 logger.exception("reading the engine failed")
-            self.stop.wait(max(0.0, self.interval - (time.monotonic() - began)))
+            # A huge scrape is read less often, and does not take a core from the engine.
+            rest = min(3 * (time.thread_time() - worked), STALE_SECONDS / 3)
+            self.stop.wait(max(rest, self.interval - (time.monotonic() - began)))

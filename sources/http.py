@@ -33,7 +33,9 @@ def _chunks(client: httpx.Client, url: str, seconds: float, **request: Any) -> I
                     raise InputError(f"{shown}: the answer is larger than {MAX_BODY_BYTES >> 20} MiB")
                 if time.monotonic() > deadline:
                     raise httpx.ReadTimeout("too slow")
+                paused = time.monotonic()
                 yield chunk
+                deadline += time.monotonic() - paused  # The reader's own time is not the server's.
     except httpx.TimeoutException:
         raise InputError(f"{shown}: no answer within {seconds:g} s") from None
     except (httpx.HTTPError, httpx.InvalidURL) as error:
