@@ -82,7 +82,8 @@ class Page:
 
 
 def looks_like_scrape(line: str) -> bool:
-    return line.startswith(("# HELP ", "# TYPE ", "python_gc_", *_WANTED)) and "," not in line.partition("{")[0]
+    sample = line.startswith(("python_gc_", *_WANTED)) and re.match(r"[\w:]+(\{| +\S+( \d+)?$)", line)
+    return bool(sample) or line.startswith(("# HELP ", "# TYPE "))
 
 
 def pages(lines: Iterable[str]) -> Iterator[Page]:

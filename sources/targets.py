@@ -4,10 +4,10 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from phasetune.sources.dialects import ENGINE_LABELS, REPEATING_LABELS, START_TIME
+from phasetune.sources.dialects import ENGINE_LABELS, START_TIME
 from phasetune.sources.layout import Labels, Series, split_name
 
-_OWN_LABELS = {"__name__", "engine_type", "moe_ep_rank", "priority", *ENGINE_LABELS, *REPEATING_LABELS}
+_OWN_LABELS = {"__name__", "engine_type", "priority", *ENGINE_LABELS}
 _PLACE = ("cluster", "namespace", "pod")
 
 
@@ -22,7 +22,9 @@ class Target:
 
 def target_labels(labels: Labels) -> Labels:
     """Those that the server added, of a series that has none but the engine's usual ones besides."""
-    return {name: value for name, value in sorted(labels.items()) if name not in _OWN_LABELS}
+    return {
+        name: value for name, value in sorted(labels.items()) if name not in _OWN_LABELS and not name.endswith("_rank")
+    }
 
 
 def _same_engine(one: Target, other: Target, starts: Counter[tuple[str | None, float]]) -> bool:

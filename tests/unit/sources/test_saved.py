@@ -46,6 +46,11 @@ def test_a_pipe_reads_as_a_file(cli, tmp_path, text):
     assert served(cli, pipe) == 10
 
 
+def test_a_trace_whose_rows_start_like_metrics_is_a_trace(cli, write):
+    rows = "".join(f"vllm_{at};{at};9;9;0.1\n" for at in range(10))
+    assert served(cli, write("t.csv", "request_id;arrival;prompt_tokens;output_tokens;ttft\n" + rows)) == 10
+
+
 def test_scrapes_appended_to_one_file(cli, write):
     report = cli.json("report", write("all.prom", "".join(TEXTS)), "--interval", "10s")
     assert (report["phases"]["ttft"]["count"], report["requestsPerSecond"]) == (30, 1)
