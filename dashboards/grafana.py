@@ -27,7 +27,7 @@ def _stat(kind: str) -> Any:
             "0": model.ValueMappingResult(text="broken", color="red"),
             "1": model.ValueMappingResult(text="met", color="green"),
         }
-        panel.mappings([model.ValueMap(options=words)]).no_value("not known")
+        panel.mappings([model.ValueMap(options=words)])
     return panel
 
 
@@ -47,6 +47,8 @@ def _panel(number: int, view: views.Panel) -> Any:
     else:
         panel = (_stat if view.kind in _SINGLE else _lines)(view.kind).unit(view.unit)
     panel.id(number).title(view.title).description(view.help).span(view.width).datasource(SOURCE)
+    if view.empty:
+        panel.no_value(view.empty)
     for letter, (legend, expression) in zip(string.ascii_uppercase, view.queries.items(), strict=False):
         query = prometheus.Dataquery().ref_id(letter).datasource(SOURCE).expr(expression).legend_format(legend)
         query = query.instant() if view.kind in _SINGLE else query.range()
@@ -78,7 +80,7 @@ def build(view: views.View) -> dict[str, Any]:
             everything = model.VariableOption(text="All", value="$__all")
             board.with_variable(variable.current(everything).refresh(model.VariableRefresh.ON_TIME_RANGE_CHANGED))
     marks = dashboard.AnnotationQuery().name("Decisions").datasource(SOURCE).enable(True).icon_color("orange")
-    board.annotation(marks.expr(views.DECISIONS).step("30s").title_format("{{kind}}").text_format("pool {{pool}}"))
+    board.annotation(marks.expr(views.DECISIONS).step("30s").title_format("{{kind}}").text_format(views.POOL))
     for number, panel in enumerate(view.panels, 1):
         board.with_panel(_panel(number, panel))
     return dict(json.loads(JSONEncoder(sort_keys=True).encode(board.build())))

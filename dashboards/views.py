@@ -1,15 +1,19 @@
-"""What the three Grafana dashboards show. Fleet percentiles come from summed histograms."""
+"""What the three Grafana dashboards show. Percentiles come from histograms that are summed within one pool."""
 
 from typing import Literal, NamedTuple
 
 from phasetune import metrics as m
-from phasetune.dashboards.promql import TTFT_PARTS, bucket_rates, series
+from phasetune.dashboards.promql import TTFT_PARTS, series
 
 # Grafana escapes these values for a regular expression, since each variable allows several.
 SLO = 'namespace=~"$namespace", slo=~"$slo"'
-PODS = 'namespace=~"$namespace", pod=~"$pod"'
+POD = 'pod=~"$pod"'
+PODS = f'namespace=~"$namespace", {POD}'
 RATE = "$__rate_interval"
-OBJECTIVE = "{{slo}} {{phase}} {{percentile}}"
+# Two namespaces may each have an SLO of one name.
+OWNER, NAME = "namespace, slo", "{{namespace}}/{{slo}}"
+POOL, OBJECTIVE = NAME + " {{pool}}", NAME + " {{phase}} {{percentile}}"
+ONE_SLO = "Pick one SLO"
 
 
 class Panel(NamedTuple):
@@ -20,6 +24,8 @@ class Panel(NamedTuple):
     kind: Literal["lines", "stacked", "steps", "stat", "names", "verdict", "heatmap"] = "lines"
     width: int = 12
     help: str = ""
+    empty: str = ""
+    """What it says while it has nothing to show."""
 
 
 class View(NamedTuple):
@@ -31,50 +37,74 @@ class View(NamedTuple):
 
 def _of(metric: m.Metric, by: str, *matchers: str) -> str:
     """Whichever controller leads."""
-    return f"max by ({by}) ({series(metric, SLO, *matchers)})"
+    return f"max by ({_labels(OWNER, by)}) ({series(metric, SLO, *matchers)})"
+
+
+def _labels(*labels: str) -> str:
+    return ", ".join(filter(None, labels))
+
+
+# Each picked pod, with its SLO and pool. One that no controller claims goes by its model, while all SLOs are picked.
+_MEMBERS = (
+    f"topk by (namespace, pod) (1, {series(m.REPLICA_INFO, SLO, POD)} or on (namespace, pod) "
+    f'label_replace({series(m.ENGINE_INFO, SLO, POD)}, "slo", "$1", "model", "(.*)"))'
+)
+
+
+def _over_pods(how: str, by: str, expression: str) -> str:
+    """A sidecar does not know its SLO, so its series are joined to the controller's."""
+    return f"{how} by ({_labels(OWNER, by)}) ({expression} * on (namespace, pod) group_left (slo, pool) {_MEMBERS})"
+
+
+def _gauge(how: str, by: str, metric: m.Metric) -> str:
+    return _over_pods(how, by, series(metric, PODS))
+
+
+def _rate(metric: m.Metric, by: str, matcher: str = "", suffix: str = "") -> str:
+    return _over_pods("sum", by, f"rate({series(metric, PODS, matcher, suffix=suffix)}[{RATE}])")
+
+
+def _alone(expression: str) -> str:
+    """For a chart that can show only one SLO, and would otherwise pile several up."""
+    return f"({expression}) and on () count(count by ({OWNER}) ({_MEMBERS})) == 1"
 
 
 def _quantile(q: float, by: str, matcher: str, metric: m.Metric = m.PHASE) -> str:
     """From spans where there are any, and else in the engine's coarser buckets."""
     sources = (metric, m.ENGINE_PHASE) if metric is m.PHASE else (metric,)
-    return " or ".join(f"histogram_quantile({q}, {bucket_rates(each, RATE, by, PODS, matcher)})" for each in sources)
+    # Without samples a quantile is NaN, which must not hide the next source.
+    return " or ".join(
+        f"histogram_quantile({q}, {_rate(each, f'le, {by}', matcher, '_bucket')}) >= 0" for each in sources
+    )
 
 
 def _tail(phase: str) -> dict[str, str]:
-    return {f"p{q * 100:g}": _quantile(q, "", f'phase="{phase}"') for q in (0.5, 0.95, 0.99)}
+    return {f"{POOL} p{q * 100:g}": _quantile(q, "pool", f'phase="{phase}"') for q in (0.5, 0.95, 0.99)}
 
 
-def _by_pool(phase: str, q: float) -> str:
-    pools = f"max by (namespace, pod, pool) ({series(m.REPLICA_INFO, SLO)})"
-    rates = [
-        f"rate({series(each, PODS, f'phase={phase!r}', suffix='_bucket')}[{RATE}])"
-        for each in (m.PHASE, m.ENGINE_PHASE)
-    ]
-    return " or ".join(
-        f"histogram_quantile({q}, sum by (le, pool) ({rate} * on (namespace, pod) group_left (pool) {pools}))"
-        for rate in rates
-    )
+def _mean_parts(metric: m.Metric) -> str:
+    total, count = (_rate(metric, "pool, phase", TTFT_PARTS, suffix) for suffix in ("_sum", "_count"))
+    return f"{total} / ({count} > 0)"
 
 
-def _rate(counter: str) -> str:
-    return f"sum(rate({series(m.COUNTERS[counter], PODS)}[{RATE}]))"
+def _counted(**counters: str) -> dict[str, str]:
+    return {f"{POOL} {legend}": _rate(m.COUNTERS[name], "pool") for legend, name in counters.items()}
 
 
 def _missed(window: str) -> str:
-    by = "slo, phase, percentile"
     misses, samples = (
-        f"sum by ({by}) (sum_over_time({series(each, SLO)}[{window}]))"
+        f"sum by ({OWNER}, {_EACH}) (sum_over_time({series(each, SLO)}[{window}]))"
         for each in (m.OBJECTIVE_MISSES, m.OBJECTIVE_SAMPLES)
     )
-    return f"{misses} / ({samples} > 0) / {_of(m.OBJECTIVE_ALLOWED, by)}"
+    return f"{misses} / ({samples} > 0) / {_of(m.OBJECTIVE_ALLOWED, _EACH)}"
 
 
-_EACH = "slo, phase, percentile"
+_EACH = "phase, percentile"
 _DIAGNOSIS = Panel(
-    "Diagnosis", {"{{cause}}": f"{_of(m.DIAGNOSIS, 'slo, cause')} == 1"}, "none", "names", 6, "The first cause."
+    "Diagnosis", {NAME + ": {{cause}}": f"{_of(m.DIAGNOSIS, 'cause')} == 1"}, "none", "names", 6, "The first cause."
 )
-_VERDICT = Panel("Verdict", {"{{slo}}": _of(m.SLO_MET, "slo")}, "none", "verdict", 6)
-_GPUS = {"{{slo}} {{pool}}": _of(m.POOL_GPUS, "slo, pool")}
+_VERDICT = Panel("Verdict", {NAME: _of(m.SLO_MET, "")}, "none", "verdict", 6, empty="not known")
+_GPUS = {POOL: _of(m.POOL_GPUS, "pool")}
 _AGAINST_TARGET = Panel(
     "Each objective against its target",
     {OBJECTIVE: f"{_of(m.OBJECTIVE_MEASURED, _EACH)} / {_of(m.OBJECTIVE_TARGET, _EACH)}"},
@@ -91,18 +121,18 @@ VIEWS = (
             _DIAGNOSIS,
             Panel(
                 "Error budget used",
-                {"{{phase}} {{percentile}}": _missed("$__range")},
+                {OBJECTIVE: _missed("$__range")},
                 "percentunit",
                 "stat",
                 6,
                 "Over the time range.",
             ),
-            Panel("Cost per million output tokens", {"{{slo}}": _of(m.COST, "slo")}, "currencyUSD", "stat", 6),
+            Panel("Cost per million output tokens", {NAME: _of(m.COST, "")}, "currencyUSD", "stat", 6),
             _AGAINST_TARGET,
             Panel("Burn rate", {OBJECTIVE: _missed(RATE)}, "none", help="1 uses the error budget exactly up."),
             Panel(
                 "Goodput and demand",
-                {"{{slo}} goodput": _of(m.GOODPUT, "slo"), "{{slo}} demand": _of(m.DEMAND, "slo")},
+                {f"{NAME} goodput": _of(m.GOODPUT, ""), f"{NAME} demand": _of(m.DEMAND, "")},
                 "reqps",
             ),
             Panel("GPUs", _GPUS, "none", "steps"),
@@ -115,61 +145,57 @@ VIEWS = (
         [
             _VERDICT,
             _DIAGNOSIS,
-            Panel("Spans cover", {"least": f"min({series(m.SPAN_COVERAGE, PODS)})"}, "percentunit", "stat", 6),
-            Panel("Engines readable", {"share": f"avg({series(m.ENGINE_UP, PODS)})"}, "percentunit", "stat", 6),
+            Panel(
+                "Spans cover", {NAME: _gauge("min", "", m.SPAN_COVERAGE)}, "percentunit", "stat", 6, "Of the worst pod."
+            ),
+            Panel("Engines readable", {NAME: _gauge("avg", "", m.ENGINE_UP)}, "percentunit", "stat", 6),
             Panel(
                 "Where TTFT goes, on average",
-                {
-                    "{{phase}}": " or ".join(
-                        " / ".join(
-                            f"sum by (phase) (rate({series(each, PODS, TTFT_PARTS, suffix=s)}[{RATE}]))"
-                            for s in ("_sum", "_count")
-                        )
-                        for each in (m.PHASE, m.ENGINE_PHASE)
-                    )
-                },
+                {"{{pool}} {{phase}}": _alone(" or ".join(map(_mean_parts, (m.PHASE, m.ENGINE_PHASE))))},
                 kind="stacked",
-                help="Means add up; percentiles do not.",
+                help="For one SLO at a time. Means add up; percentiles do not.",
+                empty=ONE_SLO,
             ),
             Panel(
                 "p95 of each part of TTFT, as clients see it",
-                {"{{phase}}": _of(m.SLO_PHASE, "phase", TTFT_PARTS, 'percentile="p95"')},
+                {NAME + " {{phase}}": _of(m.SLO_PHASE, "phase", TTFT_PARTS, 'percentile="p95"')},
             ),
-            *(Panel(phase.upper(), _tail(phase), width=8) for phase in ("ttft", "tpot", "itl")),
+            *(Panel(f"{phase.upper()} by pool", _tail(phase), width=8) for phase in ("ttft", "tpot", "itl")),
             *(
                 Panel(
                     f"{phase.upper()} heat map",
-                    {"{{le}}": bucket_rates(m.PHASE, RATE, "", PODS, f'phase="{phase}"')},
+                    {"{{le}}": _alone(_rate(m.PHASE, "le", f'phase="{phase}"', "_bucket"))},
                     kind="heatmap",
+                    help="For one SLO at a time.",
+                    empty=ONE_SLO,
                 )
                 for phase in ("ttft", "itl")
             ),
-            Panel("TTFT p95 by pool", {"{{pool}}": _by_pool("ttft", 0.95)}, width=8),
-            Panel("TTFT p95 by pod", {"{{pod}}": _quantile(0.95, "pod", 'phase="ttft"')}, width=8),
+            *(
+                Panel(
+                    f"{phase.upper()} p95 by pod",
+                    {NAME + " {{pod}}": _quantile(0.95, "pod", f'phase="{phase}"')},
+                    width=8,
+                )
+                for phase in ("ttft", "tpot")
+            ),
             Panel(
                 "TTFT p95 by prompt length",
-                {"{{prompt_class}}": _quantile(0.95, "prompt_class", "", m.TTFT_BY_PROMPT)},
+                {POOL + " {{prompt_class}}": _quantile(0.95, "pool, prompt_class", "", m.TTFT_BY_PROMPT)},
                 width=8,
             ),
-            Panel("TPOT p95 by pod", {"{{pod}}": _quantile(0.95, "pod", 'phase="tpot"')}, width=8),
             Panel(
                 "Requests",
-                {name: f"sum({series(m.GAUGES[name], PODS)})" for name in ("running", "waiting")},
+                {f"{POOL} {name}": _gauge("sum", "pool", m.GAUGES[name]) for name in ("running", "waiting")},
                 "none",
-                width=8,
             ),
-            Panel(
-                "KV cache in use",
-                {"{{pod}}": f"max by (pod) ({series(m.GAUGES['kv_usage'], PODS)})"},
-                "percentunit",
-                width=8,
-            ),
+            Panel("KV cache in use", {NAME + " {{pod}}": _gauge("max", "pod", m.GAUGES["kv_usage"])}, "percentunit"),
             Panel(
                 "Arrivals and what befell them",
-                {name: _rate(name) for name in ("arrivals", "preemptions", "aborted")},
+                _counted(arrivals="arrivals", preemptions="preemptions", aborted="aborted"),
                 "reqps",
             ),
-            Panel("Tokens a second", {name: _rate(f"{name}_tokens") for name in ("prompt", "output")}, "short"),
+            Panel("Tokens a second", _counted(prompt="prompt_tokens", output="output_tokens"), "short"),
         ],
         by_pod=True,
     ),
@@ -177,13 +203,13 @@ VIEWS = (
         "phasetune-tuner",
         "phasetune: tuner",
         [
-            Panel("Token budget", {"{{pool}} {{state}}": _of(m.POOL_TOKEN_BUDGET, "pool, state")}, "none", "steps", 8),
-            Panel("Batch cap", {"{{pool}} {{state}}": _of(m.POOL_BATCH_CAP, "pool, state")}, "none", "steps", 8),
+            Panel("Token budget", {POOL + " {{state}}": _of(m.POOL_TOKEN_BUDGET, "pool, state")}, "none", "steps", 8),
+            Panel("Batch cap", {POOL + " {{state}}": _of(m.POOL_BATCH_CAP, "pool, state")}, "none", "steps", 8),
             Panel(
                 "Replicas",
                 {
-                    "{{pool}} {{state}}": _of(m.POOL_REPLICAS, "pool, state"),
-                    "{{pool}} wanted": _of(m.WANTED_REPLICAS, "pool"),
+                    POOL + " {{state}}": _of(m.POOL_REPLICAS, "pool, state"),
+                    f"{POOL} wanted": _of(m.WANTED_REPLICAS, "pool"),
                 },
                 "none",
                 "steps",
@@ -199,14 +225,14 @@ VIEWS = (
             ),
             Panel(
                 "Decisions",
-                {"{{kind}}": f"sum by (kind) (increase({series(m.DECISIONS, SLO)}[{RATE}]))"},
+                {NAME + " {{kind}}": f"sum by ({OWNER}, kind) (increase({series(m.DECISIONS, SLO)}[{RATE}]))"},
                 "none",
                 "stacked",
             ),
         ],
     ),
 )
-DECISIONS = f"sum by (pool, kind) (increase({series(m.DECISIONS, SLO)}[1m])) > 0"
+DECISIONS = f"sum by ({OWNER}, pool, kind) (increase({series(m.DECISIONS, SLO)}[1m])) > 0"
 VARIABLES = {
     "namespace": f"label_values({m.SLO_INFO.name}, namespace)",
     "slo": f'label_values({m.SLO_INFO.name}{{namespace=~"$namespace"}}, slo)',
