@@ -1,0 +1,36 @@
+import ast
+import re
+import sys
+import tomllib
+from importlib.metadata import packages_distributions
+
+from phasetune.lab.rig.processes import ROOT
+
+# pydantic and opentelemetry-proto each pin one of these, and hand out its types.
+PINNED_BY_OTHERS = ("pydantic_core", "google")
+
+
+def normal(name):
+    return re.sub(r"[-_.]+", "-", re.match(r"[\w.-]+", name)[0]).lower()
+
+
+def test_every_package_that_the_product_imports_is_declared():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    declared = set(
+        map(normal, project["project"]["dependencies"] + project["project"]["optional-dependencies"]["vllm"])
+    )
+    imported = {
+        name.partition(".")[0]: str(file.relative_to(ROOT))
+        for folder in project["tool"]["setuptools"]["package-dir"].values()
+        for file in (ROOT / folder).rglob("*.py")
+        for node in ast.walk(ast.parse(file.read_text()))
+        if isinstance(node, ast.Import | ast.ImportFrom)
+        for name in ([each.name for each in node.names] if isinstance(node, ast.Import) else [node.module])
+    }
+    providers = packages_distributions()
+    assert {
+        name: file
+        for name, file in imported.items()
+        if name not in (*sys.stdlib_module_names, "phasetune", *PINNED_BY_OTHERS)
+        if not declared & set(map(normal, providers.get(name, [name])))
+    } == {}
