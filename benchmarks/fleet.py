@@ -1,15 +1,19 @@
-"""One operator with 50 SLOs over 1,000 pods, on a real control plane. One process plays all the sidecars."""
+"""One operator with 200 SLOs over 4,000 pods, on a real control plane. One process plays all the sidecars."""
 
+import argparse
 import asyncio
 import functools
 import json
+import os
 import re
+import resource
 import subprocess
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from pathlib import Path
+from types import SimpleNamespace
 
 import httpx
 from aiohttp import web
@@ -21,8 +25,13 @@ from phasetune.exporters.client import OBSERVATION
 from phasetune.lab.rig.builders import slo_text
 from phasetune.lab.rig.cluster import RIG, TOOLS, Cluster, deployment, vllm_pod
 from phasetune.lab.rig.kubelet import Engine
+from phasetune.lab.rig.processes import Process, wait_for
 
-SLOS, REPLICAS, SECONDS = 50, 20, 150
+SLOS, REPLICAS, NAMESPACES, SECONDS = 200, 20, 20, 120
+
+
+def namespace_of(slo: int) -> str:
+    return f"team-{slo % NAMESPACES}"
 
 
 async def play_pods(cluster: Cluster) -> web.AppRunner:
@@ -42,69 +51,107 @@ async def play_pods(cluster: Cluster) -> web.AppRunner:
     runner = web.AppRunner(app, access_log=None)
     await runner.setup()
     ready = [{"type": "Ready", "status": "True", "lastTransitionTime": datetime.now(UTC).isoformat()}]
-    for number in range(SLOS * REPLICAS):
-        address, pod = f"127.88.{number // 250}.{1 + number % 250}", vllm_pod()
-        await web.TCPSite(runner, address, names.SIDECAR_PORT).start()
-        pod["metadata"] = {
-            "name": f"p{number}",
-            "labels": {"app": f"w{number % SLOS}"},
-            "annotations": {names.INJECTED: "metrics,spans,live"},
-        }
-        pod["metadata"]["labels"][names.LEVEL], pod["spec"]["schedulerName"] = "live", "none"
-        await api.call("POST", path(PODS, "default"), pod)
-        status = {"phase": "Running", "podIP": address, "podIPs": [{"ip": address}], "conditions": ready}
-        await api.call("PATCH", path(PODS, "default", f"p{number}", "status"), {"status": status}, MERGE)
+
+    async def play(slo: int) -> None:
+        for number in range(slo * REPLICAS, (slo + 1) * REPLICAS):
+            address, pod = f"127.88.{number // 250}.{1 + number % 250}", vllm_pod()
+            await web.TCPSite(runner, address, names.SIDECAR_PORT).start()
+            pod["metadata"] = {
+                "name": f"p{number}",
+                "labels": {"app": f"w{slo}", names.LEVEL: "live"},
+                "annotations": {names.INJECTED: "metrics,spans,live"},
+            }
+            pod["spec"]["schedulerName"] = "none"
+            await api.call("POST", path(PODS, namespace_of(slo)), pod)
+            status = {"phase": "Running", "podIP": address, "podIPs": [{"ip": address}], "conditions": ready}
+            await api.call("PATCH", path(PODS, namespace_of(slo), f"p{number}", "status"), {"status": status}, MERGE)
+
+    for first in range(0, SLOS, 4):
+        await asyncio.gather(*map(play, range(first, first + 4)))
     await api.close()
     return runner
 
 
+def reads(cluster: Cluster) -> int:
+    """By anyone, so the control plane's own few count against the operator."""
+    counted = r'^apiserver_request_total\{.*resource="\w+".*verb="(?:GET|LIST|WATCH)".*\} (\d+)'
+    return sum(map(int, re.findall(counted, cluster.kubectl("get", "--raw", "/metrics"), re.MULTILINE)))
+
+
+def total_usage(operator: Process) -> tuple[float, float]:
+    """With the process that runs its studies."""
+    children = " ".join(each.read_text() for each in Path(f"/proc/{operator.pid}/task").glob("*/children")).split()
+    each = [usage(SimpleNamespace(pid=pid)) for pid in (operator.pid, *children)]
+    return sum(cpu for cpu, _ in each), sum(megabytes for _, megabytes in each)
+
+
 def watch(cluster: Cluster) -> None:
     with cluster.operator() as operator:
-        peak, ticks, gaps, last = 0.0, [], [], {}
-        began, (cpu, _) = time.monotonic(), usage(operator)
+
+        def look() -> tuple[str, dict[str, float]]:
+            text = httpx.get(f"{operator.url}/metrics", trust_env=False, timeout=60).text
+            stamps = re.findall(
+                r'^phasetune_slo_last_tick_timestamp_seconds\{.*slo="(\w+)"\} (\S+)', text, re.MULTILINE
+            )
+            return text, {slo: float(at) for slo, at in stamps}
+
+        started = time.monotonic()
+        while len(last := look()[1]) < SLOS and time.monotonic() - started < SECONDS / 2:
+            time.sleep(5)
+        print(f"{len(last)} SLOs had their first tick within {time.monotonic() - started:.0f} s")
+        peak, ticks, gaps = 0.0, [], []
+        began, (cpu, _), read = time.monotonic(), total_usage(operator), reads(cluster)
         while time.monotonic() - began < SECONDS:
             time.sleep(5)
-            text, peak = (
-                httpx.get(f"{operator.url}/metrics", trust_env=False, timeout=60).text,
-                max(peak, usage(operator)[1]),
-            )
+            (text, now), peak = look(), max(peak, total_usage(operator)[1])
             ticks += map(float, re.findall(r"^phasetune_slo_tick_seconds\{.*\} (\S+)", text, re.MULTILINE))
-            for slo, at in re.findall(
-                r'^phasetune_slo_last_tick_timestamp_seconds\{.*slo="(\w+)"\} (\S+)', text, re.MULTILINE
-            ):
-                gaps += [float(at) - last[slo]] if last.get(slo, float(at)) != float(at) else []
-                last[slo] = float(at)
+            gaps += [at - last[slo] for slo, at in now.items() if last.get(slo, at) != at]
+            last = now
+        lasted, waiting = time.monotonic() - began, time.time() - min(last.values())
         studied = text.count("phasetune_objective_predicted_seconds{") // 3
+        print(f"{studied} studied; tick median {sorted(ticks)[len(ticks) // 2]:.2f} s, worst {max(ticks):.2f} s")
         print(
-            f"{len(last)} SLOs ticked, {studied} studied; "
-            f"tick median {sorted(ticks)[len(ticks) // 2]:.2f} s, worst {max(ticks):.2f} s"
+            f"longest time between two ticks of an SLO {max(waiting, *gaps):.1f} s; "
+            f"{(reads(cluster) - read) / lasted:.1f} API reads a second; "
+            f"{peak:.0f} MB; {(total_usage(operator)[0] - cpu) / lasted:.0%} of a core"
         )
-        print(
-            f"longest time between two ticks of an SLO {max(gaps):.1f} s; "
-            f"{peak:.0f} MB; {(usage(operator)[0] - cpu) / SECONDS:.0%} of a core"
-        )
+        print(f"load average {os.getloadavg()[0]:.1f}; the operator's log ends:\n{operator.log.read_text()[-600:]}")
 
 
-async def main(cluster: Cluster) -> None:
+async def main(cluster: Cluster, mode: str) -> None:
+    for number in range(NAMESPACES):
+        cluster.kubectl("create", "namespace", namespace_of(number))
+    wait_for(lambda: cluster.get(namespace_of(-1), "serviceaccounts")["items"], "the service accounts")
+    runner = await play_pods(cluster)
     cluster.helm("install", "phasetune", cluster.chart, "--namespace=system", "--create-namespace")
     cluster.kubectl("wait", "--for=condition=Established", "crd/inferenceslos.phasetune.io")
-    runner, documents = await play_pods(cluster), []
-    for number in range(SLOS):
-        template = vllm_pod()
-        template["metadata"]["labels"]["app"] = name = f"w{number}"
-        # Paused, so that it makes no pods of its own.
-        documents.append(deployment(template, name, replicas=REPLICAS, paused=True))
-        documents.append(json.loads(slo_text(name=name, pools=[{"targetRef": {"kind": "Deployment", "name": name}}])))
-    cluster.apply("default", *documents)
+    for first in range(NAMESPACES):
+        documents = []
+        for number in range(first, SLOS, NAMESPACES):
+            template = vllm_pod()
+            template["metadata"]["labels"]["app"] = name = f"w{number}"
+            pools = [{"targetRef": {"kind": "Deployment", "name": name}}]
+            # Paused, so that it makes no pods of its own.
+            documents.append(deployment(template, name, replicas=REPLICAS, paused=True))
+            documents.append(json.loads(slo_text(name=name, mode=mode, pools=pools)))
+        cluster.apply(namespace_of(first), *documents)
     with ThreadPoolExecutor(1) as thread:
         await asyncio.get_running_loop().run_in_executor(thread, watch, cluster)
     await runner.cleanup()
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--mode", default="Recommend", choices=["Observe", "Recommend"])
+    parser.add_argument("--checkout", type=Path, help="Run the chart and .venv of this checkout, such as a release's.")
+    flags = parser.parse_args()
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     subprocess.run([RIG / "control-plane", "up", TOOLS], check=True)
     try:
         with tempfile.TemporaryDirectory() as folder:
-            asyncio.run(main(Cluster(TOOLS / "kubeconfig", Path(folder))))
+            made = Cluster(TOOLS / "kubeconfig", Path(folder))
+            if flags.checkout:
+                made.chart, made.program = flags.checkout / "helm", str(flags.checkout / ".venv/bin/phasetune")
+            asyncio.run(main(made, flags.mode))
     finally:
         subprocess.run([RIG / "control-plane", "down", TOOLS], check=True)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import socket
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 
 import uvicorn
@@ -11,11 +12,21 @@ from fastapi.responses import HTMLResponse, JSONResponse
 from prometheus_client.core import Metric as Family
 
 from phasetune.controller.status import Document
-from phasetune.dashboards.pages import render
+from phasetune.dashboards.status import status_page
 from phasetune.exporters.families import EXPOSITION_TYPE, exposition
+from phasetune.slo import Spec
+from phasetune.units import format_percentile
 
 Statuses = Callable[[Request], Awaitable[list[Document]]]
-"""The SLOs that this request may see, each with `namespace`, `name` and `status`."""
+"""The SLOs that this request may see, each with `namespace`, `name`, `status` and `targets`."""
+
+
+def targets(spec: Spec) -> dict[str, dict[str, float]]:
+    """Seconds, by phase and percentile."""
+    found: dict[str, dict[str, float]] = {}
+    for each in spec.objectives.all():
+        found.setdefault(each.phase, {})[format_percentile(each.quantile)] = each.target
+    return found
 
 
 def add_metrics(app: FastAPI, families: Callable[[], list[Family]]) -> None:
@@ -28,6 +39,15 @@ def add_metrics(app: FastAPI, families: Callable[[], list[Family]]) -> None:
         return Response(exposition(families()), media_type=EXPOSITION_TYPE)
 
 
+def add_readiness(app: FastAPI, problems: Callable[[], list[str]]) -> None:
+    """Apart from health, since a restart mends neither missing rights nor an absent API server."""
+
+    @app.get("/readyz")
+    async def ready() -> Response:
+        found = problems()
+        return Response("\n".join(found or ["ok"]) + "\n", 503 if found else 200, media_type="text/plain")
+
+
 def add_status(app: FastAPI, statuses: Statuses) -> None:
     @app.get("/api/v1/slos")
     async def slos(request: Request) -> Response:
@@ -35,7 +55,7 @@ def add_status(app: FastAPI, statuses: Statuses) -> None:
 
     @app.get("/")
     async def page(request: Request) -> Response:
-        return HTMLResponse(render("status.html", title="phasetune", slos=await statuses(request)))
+        return HTMLResponse(status_page(await statuses(request), time.time()))
 
 
 @contextlib.asynccontextmanager

@@ -23,6 +23,8 @@ Row = tuple[metrics.Metric, Labels, float | None]
 class Published:
     report: Report | None = None
     decisions: Counter[tuple[str, str]] = field(default_factory=Counter)
+    members: Mapping[str, list[str]] = field(default_factory=dict)
+    """By replica, where it may be several pods: their names."""
 
     def add(self, report: Report) -> None:
         self.report = report
@@ -56,14 +58,17 @@ def _service_rows(report: Report) -> Iterator[Row]:
         yield metrics.COST, (), cost_per_million_tokens(price * gpus, tokens)
 
 
-def _pool_rows(report: Report, pool: Pool, decisions: Counter[tuple[str, str]]) -> Iterator[Row]:
-    name, view = pool.name, report.fleet.pools[pool.name]
+def _pool_rows(report: Report, pool: Pool, published: Published) -> Iterator[Row]:
+    name, view, decisions = pool.name, report.fleet.pools[pool.name], published.decisions
     state, in_force = report.outcome.state.pools.get(name, PoolState()), report.outcome.in_force.get(name)
     yield metrics.POOL_GPUS, (name,), view.desired * view.gpus_per_replica
     yield metrics.POOL_REPLICAS, (name, "in_force"), view.desired
     yield metrics.POOL_REPLICAS, (name, "ready"), sum(replica.ready for replica in view.replicas)
     yield metrics.WANTED_REPLICAS, (name,), state.scaling.wanted if report.spec.mode != "Observe" else None
-    yield from ((metrics.REPLICA_INFO, (name, replica.name), 1) for replica in view.replicas)
+    for replica in view.replicas:
+        yield from (
+            (metrics.REPLICA_INFO, (name, pod), 1) for pod in published.members.get(replica.name, [replica.name])
+        )
     yield from ((metrics.DECISIONS, (name, kind), decisions[name, kind]) for kind in COUNTED_KINDS)
     for label, knobs in (
         ("in_force", in_force),
@@ -82,17 +87,21 @@ def _pool_rows(report: Report, pool: Pool, decisions: Counter[tuple[str, str]]) 
         )
 
 
-def controller_families(published: Mapping[tuple[str, str], Published], leading: bool, now: float) -> list[Family]:
+def controller_families(
+    published: Mapping[tuple[str, str], Published], leading: bool, now: float, unready: Mapping[str, str] | None = None
+) -> list[Family]:
     """`published` is by namespace and name. An SLO whose loop is stuck keeps only the time of its last tick."""
     values: dict[metrics.Metric, dict[Labels, float | None]] = defaultdict(dict)
     values[metrics.LEADER][()] = leading
+    for reason, why in (unready or {}).items():
+        values[metrics.UNREADY][reason,] = bool(why)
     for key, each in published.items():
         if (report := each.report) is None:
             continue
         values[metrics.LAST_TICK][key] = report.time
         if now - report.time <= STALE_SECONDS:
             pools = [pool for pool in report.spec.pools if pool.name in report.fleet.pools]
-            for rows in (_service_rows(report), *(_pool_rows(report, pool, each.decisions) for pool in pools)):
+            for rows in (_service_rows(report), *(_pool_rows(report, pool, each) for pool in pools)):
                 for metric, labels, value in rows:
                     values[metric][(*key, *labels)] = value
     return [family(metric, series) for metric, series in values.items()]

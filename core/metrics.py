@@ -74,6 +74,7 @@ def _slo_metric(name: str, help: str, *labels: str) -> Metric:
 
 _OBJECTIVE = ("phase", "percentile")
 LEADER = _metric("controller_leader", "gauge", "1 on the controller that decides.")
+UNREADY = _metric("controller_unready", "gauge", "1 while an operator sees NoLeader, or is NotSynced.", "reason")
 LAST_TICK = _slo_metric("slo_last_tick_timestamp_seconds", "When the SLO was last decided on.")
 TICK = _slo_metric("slo_tick_seconds", "How long the last tick took to read and decide.")
 SLO_INFO = _slo_metric("slo_info", "The SLO's mode.", "mode")

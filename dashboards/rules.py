@@ -124,6 +124,17 @@ def general_rules(runbook_url: str = RUNBOOK_URL) -> list[Rule]:
         _missing(f"({ALLOWED} and on (namespace, slo) {blind}) or {unmeasured}", runbook_url),
         *_controller_alerts("", runbook_url),
     ]
+    stalled = "The phasetune operator is running but not deciding: {{ $labels.reason }}. Its /readyz says why."
+    rules.append(
+        _alert(
+            "PhasetuneNotDeciding",
+            "warning",
+            f"max by (job, reason) ({metrics.UNREADY.name}) == 1",
+            "3m",
+            stalled,
+            runbook_url,
+        )
+    )
     summary = (
         "No phasetune controller is deciding. Engines keep their knobs and replicas, and no phase is being watched."
     )

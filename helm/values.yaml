@@ -31,6 +31,7 @@ webhook:
     issuerRef: {} # default: a self-signed Issuer
 
 sidecar:
+  # In a Guaranteed pod the requests are raised to the limits. Where the pod needs a CPU limit and none is set, it is 500m.
   resources:
     requests: {cpu: 25m, memory: 96Mi}
     limits: {memory: 256Mi}
@@ -69,3 +70,13 @@ resources:
 nodeSelector: {}
 tolerations: []
 affinity: {}
+priorityClassName: ""
+podAnnotations: {}
+podLabels: {}
+# One without a labelSelector selects the operator's pods.
+topologySpreadConstraints:
+  - {maxSkew: 1, topologyKey: kubernetes.io/hostname, whenUnsatisfiable: ScheduleAnyway}
+  - {maxSkew: 1, topologyKey: topology.kubernetes.io/zone, whenUnsatisfiable: ScheduleAnyway}
+podDisruptionBudget:
+  enabled: true
+  maxUnavailable: 1

@@ -6,10 +6,12 @@ from collections.abc import Callable
 
 from fastapi import HTTPException, Request
 
-from phasetune.controller.api import Statuses
+from phasetune.controller.api import Statuses, targets
 from phasetune.controller.kube import names
 from phasetune.controller.kube.api import Api, ApiError, Object
+from phasetune.controller.kube.operator import cluster_spec
 from phasetune.controller.status import Document
+from phasetune.errors import InputError
 
 REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 _ASK = {"WWW-Authenticate": 'Basic realm="phasetune: any name, and a Kubernetes token as the password"'}
@@ -26,6 +28,13 @@ def _token(request: Request) -> str:
     if not (token.strip() and token.isascii() and token.isprintable()):
         raise HTTPException(401, "send a Kubernetes token", _ASK)
     return token.strip()
+
+
+def _targets(slo: Object) -> Document:
+    try:
+        return targets(cluster_spec(slo))
+    except InputError:
+        return {}
 
 
 def guarded_statuses(bare_api: Api, slos: Callable[[], list[Object]]) -> Statuses:
@@ -49,6 +58,7 @@ def guarded_statuses(bare_api: Api, slos: Callable[[], list[Object]]) -> Statuse
                 "namespace": slo["metadata"]["namespace"],
                 "name": slo["metadata"]["name"],
                 "status": {key: value for key, value in slo.get("status", {}).items() if key != "state"},
+                "targets": _targets(slo),
             }
             for slo in found
             if slo["metadata"]["namespace"] in namespaces

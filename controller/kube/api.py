@@ -1,8 +1,11 @@
 """The API server, as JSON in and out with a hard deadline on every call."""
 
 import asyncio
+import contextlib
 import json
 import os
+import random
+from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import quote
@@ -16,7 +19,11 @@ from phasetune.controller.kube import names
 from phasetune.errors import InputError
 
 Object = dict[str, Any]
+Resource = tuple[str, str]
+"""An API version and a plural."""
 TIMEOUT_SECONDS = 8.0
+WATCH_SECONDS, SILENCE_SECONDS = 300, 90.0
+"""A quiet watch gets a bookmark every minute, so a longer silence may be a dead connection."""
 MERGE, JSON_PATCH = "application/merge-patch+json", "application/json-patch+json"
 SLOS = f"{names.GROUP}/{names.VERSION}", names.PLURAL
 PODS = "v1", "pods"
@@ -29,7 +36,7 @@ class ApiError(InputError):
         self.status = status
 
 
-def path(resource: tuple[str, str], namespace: str | None, *rest: str) -> str:
+def path(resource: Resource, namespace: str | None, *rest: str) -> str:
     """Every name is quoted, so none can lead out of its namespace."""
     api_version, plural = resource
     parts = [*(("namespaces", namespace) if namespace else ()), plural, *rest]
@@ -38,6 +45,7 @@ def path(resource: tuple[str, str], namespace: str | None, *rest: str) -> str:
 
 class Api:
     def __init__(self, configuration: Configuration) -> None:
+        configuration.connection_pool_maxsize = 0  # No limit: each watch holds a connection.
         self.configuration, self._client = configuration, ApiClient(configuration)
 
     @classmethod
@@ -68,6 +76,26 @@ class Api:
     async def close(self) -> None:
         await self._client.close()
 
+    async def _send(
+        self, method: str, address: str, body: Any, headers: dict[str, str], query: dict[str, str]
+    ) -> aiohttp.ClientResponse:
+        request = await self._client.param_serialize(
+            method,
+            address,
+            query_params=list(query.items()),
+            header_params={"Accept": "application/json"} | headers,
+            body=body,
+            auth_settings=["BearerToken"],
+        )
+        sent = await self._client.call_api(*request, _request_timeout=3.0 * WATCH_SECONDS)
+        response: aiohttp.ClientResponse = sent.response
+        if response.status >= 300:
+            text = await response.text()
+            # An unknown route is refused in plain text.
+            message = json.loads(text).get("message") if response.content_type == "application/json" else None
+            raise ApiError(response.status, message or f"{address}: {response.status} {response.reason}")
+        return response
+
     async def call(
         self,
         method: str,
@@ -77,29 +105,47 @@ class Api:
         token: str | None = None,
         **query: str,
     ) -> Object:
-        headers = {"Accept": "application/json", "Content-Type": content_type}
-        headers |= {"Authorization": f"Bearer {token}"} if token else {}
+        headers = {"Content-Type": content_type} | ({"Authorization": f"Bearer {token}"} if token else {})
         query |= {} if method in ("GET", "DELETE") else {"fieldManager": names.FIELD_MANAGER}
-        try:
+        with _unanswered(f"{method} {address}"):
             async with asyncio.timeout(TIMEOUT_SECONDS):
-                request = await self._client.param_serialize(
-                    method,
-                    address,
-                    query_params=list(query.items()),
-                    header_params=headers,
-                    body=body,
-                    auth_settings=["BearerToken"],
-                )
-                response = await self._client.call_api(*request)
-                answer = json.loads(await response.read())
-        except (TimeoutError, aiohttp.ClientError, OSError, ValueError) as error:
-            raise ApiError(0, f"the API server did not answer {method} {address}: {error!r}") from None
-        if response.status >= 300:
-            raise ApiError(response.status, str(answer.get("message", response.status)))
-        return dict(answer)
+                return dict(json.loads(await (await self._send(method, address, body, headers, query)).read()))
 
     async def get(self, address: str, **query: str) -> Object:
         return await self.call("GET", address, **query)
 
-    async def items(self, address: str, selector: str = "") -> list[Object]:
-        return list((await self.get(address, labelSelector=selector))["items"] or ())
+    @contextlib.asynccontextmanager
+    async def watch(self, address: str, since: str, selector: str) -> AsyncIterator[AsyncIterator[tuple[str, Object]]]:
+        """Once the server has accepted it: each change after the version `since`, until the server ends it."""
+        lasts = random.randint(WATCH_SECONDS, 2 * WATCH_SECONDS)
+        query = {"watch": "1", "resourceVersion": since, "labelSelector": selector, "allowWatchBookmarks": "true"}
+        with _unanswered(f"a watch on {address}"):
+            async with asyncio.timeout(TIMEOUT_SECONDS):
+                response = await self._send("GET", address, None, {}, query | {"timeoutSeconds": str(lasts)})
+            with contextlib.closing(response):
+                yield _events(response.content)
+
+
+async def _events(stream: aiohttp.StreamReader) -> AsyncIterator[tuple[str, Object]]:
+    while True:
+        try:
+            async with asyncio.timeout(SILENCE_SECONDS):
+                line = await stream.readline()
+        except TimeoutError:
+            return
+        if not line:
+            return
+        event = json.loads(line)
+        if event["type"] == "ERROR":
+            raise ApiError(event["object"].get("code", 500), event["object"].get("message", ""))
+        yield event["type"], event["object"]
+
+
+@contextlib.contextmanager
+def _unanswered(what: str) -> Iterator[None]:
+    try:
+        yield
+    except ApiError:
+        raise
+    except (TimeoutError, aiohttp.ClientError, OSError, ValueError) as error:
+        raise ApiError(0, f"the API server did not answer {what}: {error!r}") from None

@@ -7,42 +7,63 @@ import math
 import time
 from datetime import UTC, datetime
 
-from phasetune.controller.kube.api import Api, ApiError, path
+from phasetune.controller.kube.api import Api, ApiError, Object, path
 
 LEASE_SECONDS, ACT_SECONDS, RETRY_SECONDS = 15, 10.0, 2.0
+LEADERLESS_SECONDS = 2.0 * LEASE_SECONDS
+"""Longer than a fail-over takes."""
 logger = logging.getLogger("phasetune")
 
 
 class Lease:
     def __init__(self, api: Api, namespace: str, name: str, identity: str) -> None:
-        """The chart creates the Lease, so that RBAC can be narrowed to its name."""
-        self.api, self.identity = api, identity
+        self.api, self.name, self.identity = api, name, identity
         self.address = path(("coordination.k8s.io/v1", "leases"), namespace, name)
-        self._renewed_at = -math.inf
+        self._renewed_at = self._led_at = -math.inf
         self._seen: tuple[object, float] = (None, 0.0)
+        self._complaint = ""
 
     @property
     def held(self) -> bool:
         return time.monotonic() - self._renewed_at < ACT_SECONDS
 
+    @property
+    def leaderless(self) -> str:
+        """Why no operator has been seen to lead of late, or nothing."""
+        if time.monotonic() - self._led_at < LEADERLESS_SECONDS:
+            return ""
+        return f"no operator leads: {self._complaint or 'the election has not ended'}"
+
     async def run(self) -> None:
-        complaint = ""
         while True:
             try:
                 await self._attempt()
-                complaint = ""
+                self._complaint = ""
             except ApiError as error:
-                if error.status != 409 and str(error) != complaint:
+                if error.status != 409 and str(error) != self._complaint:
                     logger.warning("cannot take or renew the lease: %s", error)
-                complaint = str(error)
+                self._complaint = str(error)
             await asyncio.sleep(RETRY_SECONDS)
+
+    async def _read(self) -> Object:
+        try:
+            return await self.api.get(self.address)
+        except ApiError as error:
+            if error.status != 404:
+                raise
+        # Argo CD applies no Leases. A PUT creates one and, unlike a POST, RBAC can hold it to a name.
+        # One that was deleted under its holder still lets that one act for a while, so others wait it out.
+        holder = self.identity if self.held else "unknown"
+        return {"metadata": {"name": self.name}, "spec": {"holderIdentity": holder}}
 
     async def _attempt(self) -> None:
         began = time.monotonic()
-        lease = await self.api.get(self.address)
+        lease = await self._read()
         spec = lease.get("spec") or {}
         # Expiry is judged by how long the record has stood still, so the nodes' clocks need not agree.
         if (record := (spec.get("holderIdentity"), spec.get("renewTime"))) != self._seen[0]:
+            # A record that is found at the start may have been left long ago.
+            self._led_at = began if all(record) and self._seen[0] else self._led_at
             self._seen = record, time.monotonic()
         if record[0] and record[0] != self.identity:
             self._renewed_at = -math.inf
@@ -51,7 +72,7 @@ class Lease:
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
         lease["spec"] = {"holderIdentity": self.identity, "leaseDurationSeconds": LEASE_SECONDS, "renewTime": now}
         await self.api.call("PUT", self.address, lease)
-        self._renewed_at = began
+        self._renewed_at = self._led_at = began
 
     async def release(self) -> None:
         self._renewed_at = -math.inf

@@ -3,6 +3,14 @@
 GROUP, VERSION, PLURAL = "phasetune.io", "v1alpha1", "inferenceslos"
 FIELD_MANAGER = "phasetune"
 LEVELS = ("none", "metrics", "spans", "live")
+STEPS = {
+    "none": (),
+    "metrics": ("metrics",),
+    "spans": ("metrics", "spans"),
+    "live without spans": ("metrics", "live"),
+    "live": ("metrics", "spans", "live"),
+}
+"""What each adds to a pod. A workload that cannot run with one backs off through those before it."""
 
 LEVEL = "phasetune.io/level"
 """A pod's label: the evidence that it opts in to."""
@@ -13,6 +21,8 @@ PAUSE = "phasetune.io/pause"
 KNOBS, IDENTITY = "phasetune.io/knobs", "phasetune.io/identity"
 INJECTED, NOTE = "phasetune.io/injected", "phasetune.io/note"
 """What the webhook added, and why that is less than was asked for."""
+LWS_GROUP, LWS_WORKER = "leaderworkerset.sigs.k8s.io/group-index", "leaderworkerset.sigs.k8s.io/worker-index"
+"""LeaderWorkerSet's labels."""
 
 SIDECAR, INSTALLER = "phasetune", "phasetune-scheduler"
 SIDECAR_PORT, SIDECAR_GRPC_PORT = 9470, 9471

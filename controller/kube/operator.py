@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
+from collections import defaultdict
 from concurrent.futures import Executor
 
 import aiohttp
@@ -13,7 +14,8 @@ from phasetune.controller.decide.fleet import Trouble
 from phasetune.controller.decide.state import State, parse_state
 from phasetune.controller.families import Published
 from phasetune.controller.kube import pods
-from phasetune.controller.kube.api import SLOS, Api, ApiError, Object, path
+from phasetune.controller.kube.api import SLOS, ApiError, Object
+from phasetune.controller.kube.cache import Cache, Caches
 from phasetune.controller.kube.lease import Lease
 from phasetune.controller.kube.target import KubeTarget
 from phasetune.controller.loop import Loop
@@ -21,7 +23,8 @@ from phasetune.controller.status import condition
 from phasetune.errors import InputError, first_problem
 from phasetune.slo import Spec
 
-LIST_SECONDS = 3.0
+LOOK_SECONDS = 0.5
+BUSY_SECONDS = 0.05
 logger = logging.getLogger("phasetune")
 
 
@@ -35,18 +38,31 @@ def cluster_spec(slo: Object) -> Spec:
     return spec
 
 
+async def _wait_for_room(line: asyncio.Lock) -> None:
+    """Short of CPU, ticks must come late. All at once, their reads would time out, and the lease with them."""
+    async with line:
+        while True:
+            began = time.monotonic()
+            await asyncio.sleep(0)
+            if time.monotonic() - began < BUSY_SECONDS:
+                return
+
+
 class Keeper:
     """Holds one SLO. The state lives in its status, so any operator can carry on."""
 
-    def __init__(self, target: KubeTarget, executor: Executor, interval: float, observe_only: bool = False) -> None:
-        self.observe_only = observe_only
+    def __init__(
+        self, target: KubeTarget, slos: Cache, executor: Executor, interval: float, observe_only: bool
+    ) -> None:
+        self.slos, self.observe_only = slos, observe_only
         self.target, self.interval, self.published = target, interval, Published()
         self.loop, self.wake = Loop(target, State(), time.time, executor), asyncio.Event()
 
-    async def run(self, delay: float) -> None:
+    async def run(self, delay: float, line: asyncio.Lock) -> None:
         await asyncio.sleep(delay)
         while True:
             began, pause = time.monotonic(), self.interval
+            await _wait_for_room(line)
             try:
                 await self.tick()
             except ApiError as error:
@@ -60,7 +76,7 @@ class Keeper:
 
     async def tick(self) -> None:
         target = self.target
-        target.slo = await target.api.get(path(SLOS, target.namespace, target.name))
+        target.slo = (await self.slos.synced()).named(target.namespace, target.name)
         status = target.slo.get("status") or {}
         target.troubles = list(self._gaps(status))
         try:
@@ -84,6 +100,7 @@ class Keeper:
                 Trouble("ObserveOnly", "phasetune is installed with observeOnly, so it only recommends")
             )
         self.published.add(await self.loop.tick(spec))
+        self.published.members = target.members
 
     def _gaps(self, status: Object) -> list[Trouble]:
         found, now = [], self.target.leader()
@@ -106,7 +123,7 @@ class Keeper:
 class Operator:
     def __init__(
         self,
-        api: Api,
+        caches: Caches,
         session: aiohttp.ClientSession,
         lease: Lease,
         namespaces: list[str],
@@ -115,29 +132,38 @@ class Operator:
         observe_only: bool,
     ) -> None:
         """Without `namespaces`, all of them."""
-        self.api, self.session, self.lease, self.executor, self.interval = api, session, lease, executor, interval
-        self.observe_only = observe_only
+        self.caches, self.session, self.lease = caches, session, lease
+        self.executor, self.interval, self.observe_only = executor, interval, observe_only
         self.namespaces: list[str | None] = [*namespaces] or [None]
-        self.slos: list[Object] = []
-        """Kept fresh on every operator, for the webhook and the status page."""
+        self._line = asyncio.Lock()
         self._keepers: dict[str, tuple[Keeper, asyncio.Task[None]]] = {}
 
     @property
     def published(self) -> dict[tuple[str, str], Published]:
         return {(keeper.target.namespace, keeper.target.name): keeper.published for keeper, _ in self._keepers.values()}
 
+    def _slo_caches(self) -> dict[str | None, Cache]:
+        return {namespace: self.caches.of(SLOS, namespace) for namespace in self.namespaces}
+
+    @property
+    def slos(self) -> list[Object]:
+        """Kept fresh on every operator, for the webhook and the status page."""
+        return [slo for cache in self._slo_caches().values() for slo in cache.all()]
+
+    @property
+    def unready(self) -> dict[str, str]:
+        """By reason: why SLOs are not being decided on, or nothing."""
+        behind = next((cache.error for cache in self._slo_caches().values() if cache.error), None)
+        return {
+            "NoLeader": self.lease.leaderless,
+            "NotSynced": f"cannot watch InferenceSLOs: {behind}" if behind else "",
+        }
+
     async def run(self) -> None:
-        complaint = ""
         while True:
-            try:
-                self.slos = [slo for each in self.namespaces for slo in await self.api.items(path(SLOS, each))]
-                complaint = ""
-            except ApiError as error:
-                if str(error) != complaint:
-                    logger.warning("cannot list InferenceSLOs: %s", error)
-                complaint = str(error)
             await self._keep({slo["metadata"]["uid"]: slo for slo in self.slos} if self.lease.held else {})
-            await asyncio.sleep(min(LIST_SECONDS, self.interval))
+            await self.caches.close(unused_for=60 + 10 * self.interval)
+            await asyncio.sleep(LOOK_SECONDS)
 
     async def stop(self) -> None:
         await self._keep({})
@@ -147,21 +173,27 @@ class Operator:
         for _, task in ended:
             task.cancel()
         await asyncio.gather(*(task for _, task in ended), return_exceptions=True)
-        if self.lease.held:
-            await asyncio.gather(*(keeper.stop() for keeper, _ in ended))
+        # Without the lease this writes nothing, and only drops the studies that are waiting.
+        await asyncio.gather(*(keeper.stop() for keeper, _ in ended))
         new = sorted(wanted.keys() - self._keepers.keys())
+        caches, siblings = self._slo_caches(), defaultdict(list)
         for uid, slo in wanted.items():
+            namespace = slo["metadata"]["namespace"]
+            siblings[namespace].append(slo)
             if uid not in self._keepers:
                 target = KubeTarget(
-                    self.api, self.session, slo, lambda: self.lease.identity if self.lease.held else None
+                    self.caches, self.session, slo, lambda: self.lease.identity if self.lease.held else None
                 )
-                keeper = Keeper(target, self.executor, self.interval, self.observe_only)
+                keeper = Keeper(
+                    target, caches.get(namespace) or caches[None], self.executor, self.interval, self.observe_only
+                )
                 # Spread over the interval, so that the SLOs do not all tick at once.
-                self._keepers[uid] = keeper, asyncio.create_task(keeper.run(self.interval * new.index(uid) / len(new)))
+                self._keepers[uid] = (
+                    keeper,
+                    asyncio.create_task(keeper.run(self.interval * new.index(uid) / len(new), self._line)),
+                )
             keeper = self._keepers[uid][0]
-            keeper.target.siblings = [
-                each for each in self.slos if each["metadata"]["namespace"] == keeper.target.namespace
-            ]
+            keeper.target.siblings = siblings[namespace]
             # An edit or a pause does not wait for the next tick.
             if any(
                 slo["metadata"].get(key) != keeper.target.slo["metadata"].get(key)

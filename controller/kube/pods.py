@@ -1,16 +1,11 @@
 """What a pod's object says about it."""
 
 import re
-from collections.abc import Sequence
 from datetime import datetime
-from statistics import median
 
-from phasetune.controller.decide.fleet import Drain
 from phasetune.controller.kube import names
-from phasetune.controller.kube.podspec.launch import Launch, Object, placement
-from phasetune.knobs import Knobs
+from phasetune.controller.kube.podspec.launch import Object
 
-DEFAULT_STARTUP_SECONDS, STARTUP_RANGE = 180.0, (15.0, 1200.0)
 PENDING_SECONDS = 45.0
 _TERM = re.compile(r"\s*(!?)([\w./-]+)\s*(?:(==?|!=)\s*([\w.-]*)|\s(in|notin)\s*\(([^)]*)\))?\s*(?:,|$)")
 
@@ -25,6 +20,10 @@ def created(item: Object) -> float:
 
 def annotation(item: Object, name: str) -> str:
     return str((item["metadata"].get("annotations") or {}).get(name, ""))
+
+
+def label(item: Object, name: str) -> str:
+    return str((item["metadata"].get("labels") or {}).get(name, ""))
 
 
 def injected(pod: Object) -> list[str]:
@@ -65,44 +64,24 @@ def lacks_gpu(pod: Object, now: float) -> bool:
     return bool(short) and now - created(pod) > PENDING_SECONDS
 
 
-def startup_seconds(pods: Sequence[Object]) -> float:
-    """Of the newest pods that came up at the first attempt."""
-    times = [
-        seconds(changed) - created(pod)
-        for pod in sorted(pods, key=created)
-        if ready(pod) and (changed := _condition(pod, "Ready").get("lastTransitionTime"))
-        if not any(each.get("restartCount") for each in pod["status"].get("containerStatuses", ()))
-    ]
-    return min(max(median(times[-5:]), STARTUP_RANGE[0]), STARTUP_RANGE[1]) if times else DEFAULT_STARTUP_SECONDS
+def restarts(pod: Object) -> int:
+    return max((each.get("restartCount", 0) for each in pod.get("status", {}).get("containerStatuses", ())), default=0)
 
 
-def default_knobs(pod: Object) -> Knobs:
-    """vLLM's defaults depend on the GPU, which a pod names only in its placement, if at all."""
-    where = placement(pod["spec"]).lower()
-    if re.search(r"\b(a100|a10g?|l40?s?|t4|v100)\b", where):
-        return Knobs(2048, 256)
-    return Knobs(16384 if re.search(r"\b(g?b[23]00|mi3\d\dx)\b", where) else 8192, 1024)
-
-
-def drain(pod: Object, launch: Launch) -> Drain:
-    grace = float(pod["spec"].get("terminationGracePeriodSeconds", 30))
-    hook = launch.container.get("lifecycle", {}).get("preStop")
-    pause = grace if hook else 0.0  # A hook that does more than sleep is trusted to wait for the streams.
-    if hook and "sleep" in hook:
-        pause = float(hook["sleep"].get("seconds", 0))
-    elif hook and (
-        match := re.fullmatch(
-            r"(?:\S*sh -c )?(?:\S*/)?sleep (\d+)s?", " ".join(hook.get("exec", {}).get("command", ()))
-        )
-    ):
-        pause = float(match[1])
-    return Drain(launch.container["name"], pause, float(launch.number("shutdown-timeout") or 0), grace)
+def seconds_to_ready(pod: Object) -> float | None:
+    """From its creation to when it last became ready. None unless it is, and came up at the first attempt."""
+    changed = _condition(pod, "Ready").get("lastTransitionTime")
+    return seconds(changed) - created(pod) if changed and ready(pod) and not restarts(pod) else None
 
 
 def replica_managers(item: Object) -> list[tuple[str, str]]:
     """Who owns `spec.replicas`, and by which operation."""
     entries = item["metadata"].get("managedFields") or ()
     return [(e["manager"], e["operation"]) for e in entries if "f:replicas" in e.get("fieldsV1", {}).get("f:spec", {})]
+
+
+def equalities(selector: str) -> list[tuple[str, str]]:
+    return [(key, value) for _, key, operator, value, *_ in _TERM.findall(selector) if operator in ("=", "==")]
 
 
 def selects(selector: str, labels: dict[str, str]) -> bool:

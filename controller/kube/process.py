@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
+import resource
 import signal
 import socket
 import time
 import uuid
 from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,8 +19,10 @@ from phasetune.controller import api as routes
 from phasetune.controller.families import controller_families
 from phasetune.controller.kube.access import guarded_statuses
 from phasetune.controller.kube.api import Api, ApiError
+from phasetune.controller.kube.cache import Caches
 from phasetune.controller.kube.lease import Lease
 from phasetune.controller.kube.operator import Operator
+from phasetune.controller.kube.studies import Studies
 from phasetune.controller.kube.webhook.backoff import Backoff
 from phasetune.controller.kube.webhook.certificates import Certificates
 from phasetune.controller.kube.webhook.inject import Sidecar
@@ -27,6 +30,8 @@ from phasetune.controller.kube.webhook.server import add_webhook, review
 from phasetune.exporters import web
 from phasetune.tuner.twin.simulate import compile_twin
 
+KEEP_ALIVE_SECONDS = 60.0
+"""From one tick to the next, and less than a sidecar waits."""
 logger = logging.getLogger("phasetune")
 
 
@@ -61,6 +66,8 @@ async def _every(seconds: float, work: Callable[[], Awaitable[None]], what: str)
 
 
 async def operate(settings: Settings) -> None:
+    # It holds a connection to every pod, and a container may start with a limit of 1,024.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     stop, event_loop = asyncio.Event(), asyncio.get_running_loop()
     for number in (signal.SIGINT, signal.SIGTERM):
         event_loop.add_signal_handler(number, stop.set)
@@ -69,25 +76,34 @@ async def operate(settings: Settings) -> None:
         bare_api = api.without_credentials()
         stack.push_async_callback(api.close)
         stack.push_async_callback(bare_api.close)
-        session = await stack.enter_async_context(aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)))
-        executor = stack.enter_context(ThreadPoolExecutor(1))
+        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_SECONDS)
+        session = await stack.enter_async_context(aiohttp.ClientSession(connector=connector))
+        executor = stack.enter_context(contextlib.closing(Studies()))
         lease = Lease(api, settings.namespace, settings.name, f"{socket.gethostname()}-{uuid.uuid4().hex[:6]}")
-        operator = Operator(api, session, lease, settings.watched, executor, settings.interval, settings.observe_only)
+        caches = Caches(api)
+        stack.push_async_callback(caches.close)
+        operator = Operator(
+            caches, session, lease, settings.watched, executor, settings.interval, settings.observe_only
+        )
         certificates = Certificates(
             api, settings.namespace, settings.name, settings.webhook, settings.external_certificate
         )
 
         async def lead() -> None:
             # Compiling in the middle of a tick would stall the lease.
-            await event_loop.run_in_executor(executor, compile_twin)
+            await asyncio.to_thread(compile_twin)
+            gc.freeze()  # Or each full collection would walk through all that the libraries have loaded.
             await lease.run()
 
         work = [lead(), operator.run(), _every(4 * settings.interval, certificates.refresh, "refresh the certificate")]
         plain, secure = web.plain_app(), web.plain_app()
-        routes.add_metrics(plain, lambda: controller_families(operator.published, lease.held, time.time()))
+        routes.add_metrics(
+            plain, lambda: controller_families(operator.published, lease.held, time.time(), operator.unready)
+        )
+        routes.add_readiness(plain, lambda: list(filter(None, operator.unready.values())))
         routes.add_status(secure, guarded_statuses(bare_api, lambda: operator.slos))
         if sidecar := settings.sidecar:
-            backoff = Backoff(api, settings.namespace, settings.name, sidecar.image)
+            backoff = Backoff(caches, settings.namespace, settings.name, sidecar.image)
 
             async def repair() -> None:
                 if lease.held:

@@ -12,9 +12,13 @@ import aiohttp
 from phasetune.controller.decide.fleet import Action, Fleet, PoolView, SetKnobs, Trouble
 from phasetune.controller.decide.state import State
 from phasetune.controller.kube import names, pods
-from phasetune.controller.kube.api import JSON_PATCH, MERGE, PODS, SLOS, Api, ApiError, Object, path
+from phasetune.controller.kube.api import JSON_PATCH, MERGE, PODS, SLOS, ApiError, Object, path
+from phasetune.controller.kube.cache import Caches
+from phasetune.controller.kube.drain import remedy
+from phasetune.controller.kube.groups import as_one
 from phasetune.controller.kube.reading import PodReader
-from phasetune.controller.kube.views import Workload
+from phasetune.controller.kube.startups import Startups
+from phasetune.controller.kube.workloads import EVENTS, Follower, selected_pods
 from phasetune.controller.loop import Report
 from phasetune.controller.status import status_document, timestamp
 from phasetune.errors import InputError
@@ -22,83 +26,72 @@ from phasetune.knobs import knob_file_text
 from phasetune.observation import Observation
 from phasetune.slo import Pool, RouterQueue, Spec, TargetRef
 
-API_VERSIONS = {"LeaderWorkerSet": "leaderworkerset.x-k8s.io/v1", "Rollout": "argoproj.io/v1alpha1"}
-AUTOSCALERS = "autoscaling/v2", "horizontalpodautoscalers"
 MAX_STATUS_BYTES = 30_000
 WARNINGS = ("rollback", "unattainable", "hold")
 
 
 class KubeTarget:
-    def __init__(self, api: Api, session: aiohttp.ClientSession, slo: Object, leader: Callable[[], str | None]) -> None:
+    def __init__(
+        self, caches: Caches, session: aiohttp.ClientSession, slo: Object, leader: Callable[[], str | None]
+    ) -> None:
         """`leader` gives this operator's name while it may act."""
-        self.api, self.reader, self.leader = api, PodReader(session), leader
+        self.caches, self.api, self.reader, self.leader = caches, caches.api, PodReader(session), leader
         self.slo = slo
         """As read at the start of this tick. Saving fails if it has changed since."""
         self.namespace, self.name = slo["metadata"]["namespace"], slo["metadata"]["name"]
         self.siblings: Sequence[Object] = ()
         self.troubles: list[Trouble] = []
         """Of the controller itself."""
-        self._plurals: dict[tuple[str, str], str] = {}
-        self._scales: dict[str, tuple[str, Object]] = {}
+        self.members: dict[str, list[str]] = {}
+        """By replica: its pods that take requests."""
+        self._followers: dict[str, Follower] = {}
 
     async def fleet(self, spec: Spec) -> Fleet:
-        autoscalers = await self.api.items(path(AUTOSCALERS, self.namespace))
+        self._followers = {pool.name: self._follower(pool) for pool in spec.pools}
         views = {}
+        members: dict[str, list[str]] = {}
         sidecars: dict[str, str] = {}
         engines: dict[str, str] = {}
         for pool in spec.pools:
+            follower = self._followers[pool.name]
             try:
-                workload = await self._workload(pool, autoscalers)
+                view = await follower.view(pool, self._older_slo(follower.reference))
             except ApiError as error:
                 if not 400 <= error.status < 429:
                     raise
                 reason = "TargetNotFound" if error.status == 404 else "TargetUnreadable"
                 views[pool.name] = PoolView(troubles=(Trouble(reason, str(error)),))
                 continue
-            views[pool.name] = await self._with_router(workload.view(), pool.router_queue)
+            workload = follower.workload
+            views[pool.name] = await self._with_router(view, pool.router_queue)
+            members |= {name: [pod.name for pod in each] for name, each in workload.members.items()}
             sidecars |= workload.addresses(sidecar=True)
             engines |= workload.addresses(sidecar=False)
+        self.members = members
         await self.reader.follow(sidecars, engines, spec.window)
         asked = pods.annotation(self.slo, names.PAUSE)
         # A brake that is misspelt at three in the morning must still brake.
         return Fleet(views, "scale-down" if asked == "scale-down" else "all" if asked else None, tuple(self.troubles))
 
-    async def _resource(self, reference: TargetRef) -> tuple[str, str]:
-        key = reference.api_version or API_VERSIONS.get(reference.kind, "apps/v1"), reference.kind
-        if key not in self._plurals:
-            listed = (await self.api.get(path((key[0], ""), None).rstrip("/")))["resources"]
-            found = [
-                each for each in listed if each["kind"] == key[1] and "/" not in each["name"] and each["namespaced"]
-            ]
-            if not found:
-                raise ApiError(404, f"{key[0]} has no namespaced kind {key[1]}; set targetRef.apiVersion")
-            self._plurals[key] = found[0]["name"]
-        return key[0], self._plurals[key]
-
-    async def _workload(self, pool: Pool, autoscalers: list[Object]) -> Workload:
+    def _follower(self, pool: Pool) -> Follower:
         assert pool.target_ref, "the operator checks this before it ticks"
-        address = path(await self._resource(pool.target_ref), self.namespace, pool.target_ref.name)
-        target, scale = await self.api.get(address), await self.api.get(f"{address}/scale")
-        if not (selector := scale.get("status", {}).get("selector")):
-            raise ApiError(422, f"the scale subresource of {pool.target_ref.kind} names no pod selector")
-        self._scales[pool.name] = f"{address}/scale", scale
-        found = await self.api.items(path(PODS, self.namespace), selector)
-        return Workload(pool, target, scale, found, autoscalers, self._older_slo(pool.target_ref), time.time())
+        if (known := self._followers.get(pool.name)) and known.reference == pool.target_ref:
+            return known
+        saved = [each for each in (self.slo.get("status") or {}).get("pools", ()) if each["name"] == pool.name]
+        startups = Startups(saved[0].get("startupSeconds") if saved and not known else None)
+        return Follower(self.caches, self.namespace, pool.target_ref, startups)
 
     def _older_slo(self, reference: TargetRef) -> str | None:
         def age(slo: Object) -> tuple[float, str]:
             return pods.created(slo), slo["metadata"]["name"]
 
+        own = reference.kind, reference.name
         for other in self.siblings:
-            targets = [
-                (p["targetRef"]["kind"], p["targetRef"]["name"])
-                for p in other["spec"].get("pools", ())
-                if "targetRef" in p
-            ]
+            targets = (pool["targetRef"] for pool in other["spec"].get("pools", ()) if "targetRef" in pool)
             if (
-                age(other) < age(self.slo)
-                and other["spec"].get("mode") == "Apply"
-                and (reference.kind, reference.name) in targets
+                other["spec"].get("mode") == "Apply"
+                and any((each["kind"], each["name"]) == own for each in targets)
+                and age(other) < age(self.slo)
             ):
                 return age(other)[1]
         return None
@@ -108,16 +101,20 @@ class KubeTarget:
             return view
         try:
             # By its pods and not by its DNS name, which could point anywhere.
-            service = await self.api.get(path(("v1", "services"), self.namespace, queue.service))
+            service = (await self.caches.of(("v1", "services"), self.namespace).synced()).named(
+                self.namespace, queue.service
+            )
             selector = ",".join(f"{key}={value}" for key, value in service["spec"].get("selector", {}).items())
-            routers = await self.api.items(path(PODS, self.namespace), selector) if selector else []
+            routers = await selected_pods(self.caches, self.namespace, selector)
             urls = [pods.address(pod, queue.port) for pod in routers if pods.ready(pod)]
             return replace(view, router_waiting=await self.reader.total(urls, queue.metric))
         except InputError as error:
             return replace(view, keeps_replicas=Trouble("MissingData", f"the router's queue: {error}"))
 
     async def read(self, replicas: Sequence[str], seconds: float, detail: bool) -> list[Observation]:
-        return await asyncio.gather(*(self.reader.read(name, seconds, detail) for name in replicas))
+        groups = [self.members.get(name, [name]) for name in replicas]
+        read = iter(await asyncio.gather(*(self.reader.read(pod, seconds, detail) for each in groups for pod in each)))
+        return [as_one([next(read) for _ in each]) for each in groups]
 
     async def _write(self, method: str, address: str, body: object, content_type: str) -> Object:
         if not self.leader():
@@ -127,21 +124,34 @@ class KubeTarget:
     async def act(self, action: Action) -> None:
         if isinstance(action, SetKnobs):
             patch = {"metadata": {"annotations": {names.KNOBS: knob_file_text(action.knobs)}}}
-            await self._write("PATCH", path(PODS, self.namespace, action.replica), patch, MERGE)
+            for pod in self.members.get(action.replica, [action.replica]):
+                await self._write("PATCH", path(PODS, self.namespace, pod), patch, MERGE)
             return
-        address = self._scales[action.pool][0]
-        scale = await self.api.get(address)
+        follower = self._followers[action.pool]
+        follower.scale = scale = await self.api.get(address := await follower.scale_address())
         if scale["spec"].get("replicas", 0) != action.seen:
             raise InputError("the replica count changed while phasetune was deciding")
-        await self._write("PUT", address, scale | {"spec": {"replicas": action.replicas}}, "application/json")
+        wanted = scale | {"spec": {"replicas": action.replicas}}
+        follower.scale = await self._write("PUT", address, wanted, "application/json")
+
+    def _with_remedy(self, trouble: Trouble, report: Report) -> Trouble:
+        """Only here is it known how the workload is written, and so which patch it takes."""
+        follower = self._followers.get(trouble.message.partition(":")[0])
+        if trouble.reason != "DrainTooShort" or not follower or not follower.resource:
+            return trouble
+        longest = report.assessment.phases.get("e2e", {}).get("p99", 1.0)
+        fix = remedy(follower.resource, follower.workload.target, longest)
+        return trouble._replace(message=f"{trouble.message.partition(';')[0]}; {fix}")
 
     async def save(self, report: Report) -> None:
         earlier = self.slo.get("status") or {}
         status = status_document(report, earlier)
+        troubles = dict(self._with_remedy(each, report) for each in reversed(report.outcome.troubles))
+        for each in status["conditions"]:
+            each["message"] = troubles.get(each["type"], each["message"])
         for pool in status["pools"]:
-            pool["selector"] = (
-                self._scales[pool["name"]][1]["status"]["selector"] if pool["name"] in self._scales else ""
-            )
+            if follower := self._followers.get(pool["name"]):
+                pool |= {"selector": follower.selector, "startupSeconds": follower.startups.seen}
         room = MAX_STATUS_BYTES - len(json.dumps(status))
         try:
             await self.write_status(status | {"state": _fitted(report.outcome.state, room)})
@@ -150,10 +160,10 @@ class KubeTarget:
             if error.status != 404 or not report.outcome.final:
                 raise
         known = {each["type"] for each in earlier.get("conditions", ())}
-        events = [("Warning", *trouble) for trouble in dict(report.outcome.troubles).items() if trouble[0] not in known]
-        for each in report.outcome.decisions:
-            bad = each.kind in WARNINGS or each.reason.startswith("broken")
-            events += [("Warning" if bad else "Normal", each.kind.title(), each.reason)] * (each.kind != "study")
+        events = [("Warning", *trouble) for trouble in troubles.items() if trouble[0] not in known]
+        for made in report.outcome.decisions:
+            bad = made.kind in WARNINGS or made.reason.startswith("broken")
+            events += [("Warning" if bad else "Normal", made.kind.title(), made.reason)] * (made.kind != "study")
         for event in events[:10]:
             await self.event(*event)
 
@@ -176,12 +186,12 @@ class KubeTarget:
             "source": {"component": names.FIELD_MANAGER},
             "type": kind,
             "reason": reason,
-            "message": message[:1000],
+            "message": message,
             "firstTimestamp": now,
             "lastTimestamp": now,
         }
         with contextlib.suppress(ApiError):
-            await self.api.call("POST", path(("v1", "events"), self.namespace), event)
+            await self.api.call("POST", path(EVENTS, self.namespace), event)
 
 
 def _fitted(state: State, room: int) -> str:

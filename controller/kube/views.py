@@ -1,95 +1,192 @@
 """A workload's objects as the controller's view of a pool. Pure."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from phasetune.controller.decide.fleet import PoolView, Replica, Trouble
+from phasetune.controller.decide.fleet import Drain, PoolView, Replica, Trouble
 from phasetune.controller.kube import names, pods
-from phasetune.controller.kube.podspec.launch import Launch, Object, find_launch, gpu_count, identity, is_worker
-from phasetune.knobs import parse_knob_file
+from phasetune.controller.kube.drain import drain
+from phasetune.controller.kube.podspec.defaults import launch_knobs
+from phasetune.controller.kube.podspec.launch import (
+    Launch,
+    Object,
+    find_launch,
+    gpu_count,
+    identity,
+    is_headless,
+    worker_index,
+)
+from phasetune.knobs import Knobs, parse_knob_file
 from phasetune.slo import Pool
+
+RETRY_SECONDS = 1200.0
+"""A workload's controller tries again to create a pod, and reports it, at least this often."""
+
+
+@dataclass(frozen=True)
+class Pod:
+    """One version of a pod, with what takes time to work out."""
+
+    item: Object
+
+    @property
+    def name(self) -> str:
+        return str(self.item["metadata"]["name"])
+
+    @cached_property
+    def launch(self) -> Launch | None:
+        return find_launch(self.item)
+
+    @cached_property
+    def serves(self) -> bool:
+        return not is_headless(self.item, self.launch)
+
+    @cached_property
+    def identity(self) -> str:
+        return identity(self.item, self.launch)
+
+    @cached_property
+    def knobs(self) -> Knobs | None:
+        return launch_knobs(self.item, self.launch) if self.launch else None
+
+    @cached_property
+    def drain(self) -> Drain | None:
+        return drain(self.item, self.launch) if self.launch else None
+
+    @cached_property
+    def injected(self) -> list[str]:
+        return pods.injected(self.item)
+
+    @cached_property
+    def ready(self) -> bool:
+        return pods.ready(self.item)
 
 
 @dataclass(frozen=True)
 class Workload:
     pool: Pool
+    kind: str
     target: Object
     scale: Object
-    all_pods: Sequence[Object]
+    all_pods: Sequence[Pod]
+    """Those that are alive, the oldest first."""
     autoscalers: Sequence[Object]
     older_slo: str | None
     """Another InferenceSLO that had this target first."""
     now: float
 
     @cached_property
-    def heads(self) -> list[tuple[Object, Launch | None]]:
-        """The oldest first."""
-        found = [(pod, find_launch(pod)) for pod in sorted(filter(pods.alive, self.all_pods), key=pods.created)]
-        return [(pod, launch) for pod, launch in found if not is_worker(pod, launch)]
+    def groups(self) -> list[list[Pod]]:
+        """Each replica's pods, the head first. A group whose head is gone is no replica."""
+        workers = defaultdict(list)
+        for pod in self.all_pods:
+            if worker_index(pod.item) != "0":
+                workers[pods.label(pod.item, names.LWS_GROUP)].append(pod)
+        heads = [pod for pod in self.all_pods if worker_index(pod.item) == "0" and pod.serves]
+        return [[head, *workers.get(pods.label(head.item, names.LWS_GROUP), ())] for head in heads]
+
+    @cached_property
+    def members(self) -> dict[str, list[Pod]]:
+        """By replica: its pods that take requests."""
+        return {group[0].name: [pod for pod in group if pod.serves] for group in self.groups}
+
+    @property
+    def serving(self) -> list[Pod]:
+        return [pod for members in self.members.values() for pod in members]
+
+    @property
+    def desired(self) -> int:
+        return int(self.scale["spec"].get("replicas", 0))
+
+    @property
+    def lacks_pods(self) -> bool:
+        size = self.target.get("spec", {}).get("leaderWorkerTemplate", {}).get("size", 1)
+        return bool(len(self.all_pods) < self.desired * size)
 
     def addresses(self, sidecar: bool) -> dict[str, str]:
         return {
-            pod["metadata"]["name"]: pods.address(
-                pod, names.SIDECAR_PORT if sidecar else launch.port if launch else 8000
-            )
-            for pod, launch in self.heads
-            if pods.ready(pod) and bool(pods.injected(pod)) == sidecar
+            pod.name: pods.address(pod.item, names.SIDECAR_PORT if sidecar else pod.launch.port if pod.launch else 8000)
+            for pod in self.serving
+            if pod.ready and bool(pod.injected) == sidecar
         }
 
-    def view(self) -> PoolView:
-        identities = [identity(pod, launch) for pod, launch in self.heads]
-        current, status = identities[-1] if identities else "", self.target.get("status", {})
-        startup = pods.startup_seconds([pod for pod, _ in self.heads])
-        waiting = [pod for pod, _ in self.heads if pods.lacks_gpu(pod, self.now)]
+    def view(self, startup: float, refusals: Sequence[Object]) -> PoolView:
+        """`refusals` are the namespace's FailedCreate events."""
+        identities = [group[0].identity for group in self.groups]
+        current, blocked = identities[-1] if identities else "", self._blocked(refusals)
+        waiting = {group[0].name for group in self.groups if any(pods.lacks_gpu(p.item, self.now) for p in group)}
         stuck = [
-            pod for pod, _ in self.heads if pod not in waiting and pods.unready_seconds(pod, self.now) > 2 * startup
+            late[0]
+            for name, members in self.members.items()
+            if name not in waiting
+            if (late := [p for p in members if not p.ready and pods.unready_seconds(p.item, self.now) > 2 * startup])
         ]
         others = [manager for manager, _ in pods.replica_managers(self.target) if manager != names.FIELD_MANAGER]
-        drains = [pods.drain(pod, launch) for pod, launch in self.heads if launch]
         return PoolView(
-            replicas=tuple(
-                self._replica(*head, own == current) for head, own in zip(self.heads, identities, strict=True)
-            ),
-            desired=self.scale["spec"].get("replicas", 0),
+            replicas=tuple(self._replica(members, current) for members in self.members.values()),
+            desired=self.desired,
             identity=current,
             scalable=True,
             gpus_per_replica=self.pool.gpus_per_replica or max(1, self._gpus()),
             startup_seconds=startup,
             unschedulable=len(waiting),
             stuck=len(stuck),
-            rolling=len(set(identities)) > 1 or self._rolling(status),
-            drain=min(drains, key=lambda drain: drain.seconds, default=None),
+            blocked=blocked,
+            rolling=len(set(identities)) > 1 or self._rolling(self.target.get("status", {})),
+            drain=min((pod.drain for pod in self.serving if pod.drain), key=lambda each: each.seconds, default=None),
             scaled_by=self._scaled_by(),
             last_scaler=others[0] if others else "",
-            troubles=tuple(self._troubles(stuck)),
+            troubles=(*filter(None, [blocked]), *self._troubles(stuck)),
         )
 
     def _rolling(self, status: Object) -> bool:
         # Kubernetes leaves a count of zero out.
-        assumed = 0 if self.target.get("kind") in ("Deployment", "StatefulSet") else status.get("replicas", 0)
+        assumed = 0 if self.kind in ("Deployment", "StatefulSet") else status.get("replicas", 0)
         return bool(status.get("updatedReplicas", assumed) < status.get("replicas", 0))
 
-    def _replica(self, pod: Object, launch: Launch | None, current: bool) -> Replica:
-        stated = self.pool.stated_knobs
+    def _replica(self, members: list[Pod], current: str) -> Replica:
+        head, stated = members[0], self.pool.stated_knobs
+        asked = [parse_knob_file(pods.annotation(pod.item, names.KNOBS)) for pod in members]
         return Replica(
-            name=pod["metadata"]["name"],
-            ready=pods.ready(pod),
-            steerable="live" in pods.injected(pod) and not self.older_slo,
-            asked=parse_knob_file(pods.annotation(pod, names.KNOBS)),
-            launch=launch.knobs(stated or pods.default_knobs(pod)) if launch else stated,
-            current=current,
+            name=head.name,
+            ready=all(pod.ready for pod in members),
+            steerable=all("live" in pod.injected for pod in members) and not self.older_slo,
+            # The head is written first, so a worker that differs from it has been missed, and all are written again.
+            asked=next((each for each in asked if each != asked[0]), asked[0]),
+            launch=head.launch.knobs(stated) if head.launch and stated else head.knobs or stated,
+            current=head.identity == current,
         )
+
+    def _blocked(self, refusals: Sequence[Object]) -> Trouble | None:
+        """A Deployment says so in a condition. StatefulSets, and so LeaderWorkerSets, only send events."""
+        found = [
+            each.get("message", "")
+            for each in self.target.get("status", {}).get("conditions") or ()
+            if (each["type"], each["status"], each.get("reason")) == ("ReplicaFailure", "True", "FailedCreate")
+        ]
+        owners = {self.target["metadata"]["name"], *self.members}
+        since = max([self.now - RETRY_SECONDS, *(pods.created(pod.item) for pod in self.all_pods[-1:])])
+        found += [
+            each.get("message", "")
+            for each in refusals
+            if each["involvedObject"]["name"] in owners and pods.seconds(each["lastTimestamp"]) >= since
+        ]
+        if not found:
+            return None
+        reason = "QuotaExceeded" if "exceeded quota" in found[-1] else "PodsRefused"
+        return Trouble(reason, f"pods are not being created: {found[-1].rpartition(' is forbidden: ')[2]}")
 
     def _gpus(self) -> int:
         if group := self.target.get("spec", {}).get("leaderWorkerTemplate"):
             worker = gpu_count(group["workerTemplate"]["spec"])
             leader = gpu_count(group["leaderTemplate"]["spec"]) if "leaderTemplate" in group else worker
             return int(leader + (group.get("size", 1) - 1) * worker)
-        return gpu_count(self.heads[-1][0]["spec"]) if self.heads else 1
+        return gpu_count(self.groups[-1][0].item["spec"]) if self.groups else 1
 
     def _scaled_by(self) -> Trouble | None:
-        own = self.target.get("kind"), self.target["metadata"]["name"]
+        own = self.kind, self.target["metadata"]["name"]
         follow = "phasetune only publishes the count that it wants"
         for autoscaler in self.autoscalers:
             if (autoscaler["spec"]["scaleTargetRef"]["kind"], autoscaler["spec"]["scaleTargetRef"]["name"]) == own:
@@ -103,20 +200,19 @@ class Workload:
             return Trouble("ScaledByOther", f"helm owns spec.replicas, and {fix}")
         return None
 
-    def _troubles(self, stuck: list[Object]) -> Iterator[Trouble]:
+    def _troubles(self, stuck: list[Pod]) -> Iterator[Trouble]:
         if stuck:
-            yield Trouble(
-                "PodNotReady", f"{stuck[0]['metadata']['name']} has not been ready for twice the usual start-up"
-            )
-        for pod, launch in self.heads:
-            name, asked = pod["metadata"]["name"], (pod["metadata"].get("labels") or {}).get(names.LEVEL, "none")
-            if note := pods.annotation(pod, names.NOTE):
-                yield Trouble("InjectionReduced", f"{name}: {note}")
-            elif asked != "none" and not pods.annotation(pod, names.INJECTED):
-                yield Trouble("NotInjected", f"{name} was created while the webhook was away; it is scraped directly")
-            stated = (
-                self.pool.launch or "live" in pods.injected(pod) or (launch and launch.number("max-num-batched-tokens"))
-            )
-            if not stated and pod is self.heads[-1][0]:
-                assumed = f"its flags set no budget, so vLLM's defaults are taken to be {pods.default_knobs(pod)}"
+            yield Trouble("PodNotReady", f"{stuck[0].name} has not been ready for twice the usual start-up")
+        for pod in self.serving:
+            if note := pods.annotation(pod.item, names.NOTE):
+                yield Trouble("InjectionReduced", f"{pod.name}: {note}")
+            elif pods.label(pod.item, names.LEVEL) not in ("", "none") and not pods.annotation(
+                pod.item, names.INJECTED
+            ):
+                why = "was created while the webhook was away; it is scraped directly"
+                yield Trouble("NotInjected", f"{pod.name} {why}")
+        for newest, *_ in self.groups[-1:]:
+            stated = self.pool.launch or (newest.launch and newest.launch.number("max-num-batched-tokens"))
+            if newest.knobs and not stated and "live" not in newest.injected:
+                assumed = f"its flags set no budget, so vLLM's defaults are taken to be {newest.knobs}"
                 yield Trouble("KnobsAssumed", f"{assumed}; if the engine's log differs, set the pool's launch")

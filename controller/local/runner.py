@@ -75,7 +75,7 @@ async def run_locally(
             tell(decision)
 
     async def statuses(request: Request) -> list[Document]:
-        return [{"namespace": "", "name": slo_name, "status": status}]
+        return [{"namespace": "", "name": slo_name, "status": status, "targets": api.targets(watched.slo.spec)}]
 
     async with contextlib.AsyncExitStack() as stack:
         stack.enter_context(locked(folder))

@@ -54,6 +54,14 @@ groups:
     annotations:
       summary: '{{ $labels.slo }}: new knobs were taken back in pool {{ $labels.pool }}.{{ range printf `topk(1, phasetune_objective_measured_seconds{namespace=%q, slo=%q} / phasetune_objective_target_seconds)` $labels.namespace $labels.slo | query }} The phase with the least room is {{ .Labels.phase }}.{{ end }}'
       runbook_url: docs/runbooks.md#phasetunetrialrolledback
+  - alert: PhasetuneNotDeciding
+    expr: max by (job, reason) (phasetune_controller_unready) == 1
+    for: 3m
+    labels:
+      severity: warning
+    annotations:
+      summary: 'The phasetune operator is running but not deciding: {{ $labels.reason }}. Its /readyz says why.'
+      runbook_url: docs/runbooks.md#phasetunenotdeciding
   - alert: PhasetuneControllerGone
     expr: absent(phasetune_controller_leader == 1) or time() - max by (namespace, slo) (phasetune_slo_last_tick_timestamp_seconds) > 300
     for: 5m

@@ -11,8 +11,14 @@ spec:
     matchLabels: {{ include "phasetune.labels" . }}
   template:
     metadata:
-      labels: {{ include "phasetune.labels" . }}
+      labels: {{ merge (include "phasetune.labels" . | fromJson) (.Values.podLabels | default dict) | toJson }}
+      {{- with .Values.podAnnotations }}
+      annotations: {{ toJson . }}
+      {{- end }}
     spec:
+      {{- with .Values.priorityClassName }}
+      priorityClassName: {{ . | quote }}
+      {{- end }}
       serviceAccountName: {{ $name }}
       enableServiceLinks: false
       securityContext: {runAsNonRoot: true, seccompProfile: {type: RuntimeDefault}}
@@ -25,12 +31,13 @@ spec:
       nodeSelector: {{ toJson .Values.nodeSelector }}
       tolerations: {{ toJson .Values.tolerations }}
       affinity: {{ toJson .Values.affinity }}
+      {{- $own := dict "labelSelector" (dict "matchLabels" (include "phasetune.labels" . | fromJson)) }}
+      {{- with .Values.topologySpreadConstraints }}
       topologySpreadConstraints:
-        - maxSkew: 1
-          topologyKey: kubernetes.io/hostname
-          whenUnsatisfiable: ScheduleAnyway
-          labelSelector:
-            matchLabels: {{ include "phasetune.labels" . }}
+        {{- range . }}
+        - {{ ternary . (merge (deepCopy .) $own) (hasKey . "labelSelector") | toJson }}
+        {{- end }}
+      {{- end }}
       containers:
         - name: operator
           image: {{ include "phasetune.image" . | quote }}
@@ -59,7 +66,7 @@ spec:
           ports:
             - {name: metrics, containerPort: 8080}
             - {name: https, containerPort: 9443}
-          readinessProbe: {httpGet: {path: /healthz, port: metrics}, periodSeconds: 3, timeoutSeconds: 5}
+          readinessProbe: {httpGet: {path: /readyz, port: metrics}, periodSeconds: 3, timeoutSeconds: 5}
           livenessProbe: {httpGet: {path: /healthz, port: metrics}, initialDelaySeconds: 120, periodSeconds: 20, timeoutSeconds: 10}
           resources: {{ toJson .Values.resources }}
           securityContext: {allowPrivilegeEscalation: false, readOnlyRootFilesystem: true, capabilities: {drop: [ALL]}}
@@ -75,8 +82,23 @@ metadata:
 spec:
   selector: {{ include "phasetune.labels" . }}
   ports: [{name: https, port: 9443, targetPort: https}]
+{{- if (.Values.podDisruptionBudget).enabled }}
 ---
-# The operator fills these objects. Making them here lets RBAC name them, and grant no `create`.
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace }}
+  labels: {{ include "phasetune.labels" . }}
+spec:
+  maxUnavailable: {{ toJson .Values.podDisruptionBudget.maxUnavailable }}
+  # An operator that is not ready must not hold up a node's drain.
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{ include "phasetune.labels" . }}
+{{- end }}
+---
+# The operator fills these objects. Making them here lets RBAC name them. Where the Lease is left out, it makes that.
 apiVersion: coordination.k8s.io/v1
 kind: Lease
 metadata: {name: {{ $name }}, namespace: {{ .Release.Namespace }}}

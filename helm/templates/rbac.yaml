@@ -17,7 +17,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata: {name: {{ $name }}-self, namespace: {{ .Release.Namespace }}}
 rules:
-  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [{{ $name }}], verbs: [get, update]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [{{ $name }}], verbs: [get, create, update]}
   - {apiGroups: [""], resources: [secrets], resourceNames: [{{ $name }}-tls], verbs: [get, update]}
   - {apiGroups: [""], resources: [configmaps], resourceNames: [{{ $name }}-injection], verbs: [get, patch]}
 {{- include "phasetune.binding" (dict "kind" "Role" "name" (printf "%s-self" $name) "namespace" .Release.Namespace "root" .) }}
@@ -28,15 +28,16 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: {{ $kind }}
 metadata: {name: {{ $clusterName }}{{ with $namespace }}, namespace: {{ . | quote }}{{ end }}}
 rules:
-  - {apiGroups: [phasetune.io], resources: [inferenceslos], verbs: [get, list]}
+  - {apiGroups: [phasetune.io], resources: [inferenceslos], verbs: [get, list, watch]}
   - {apiGroups: [phasetune.io], resources: [inferenceslos/status], verbs: [patch]}
-  - {apiGroups: [""], resources: [events], verbs: [create]}
-  - {apiGroups: [""], resources: [services], verbs: [get]}
-  - {apiGroups: [autoscaling], resources: [horizontalpodautoscalers], verbs: [list]}
-  # patch sets the knobs annotation; delete replaces a pod that injection kept from ever starting.
-  - {apiGroups: [""], resources: [pods], verbs: [list{{ if not $.Values.observeOnly }}, patch{{ end }}{{ if include "phasetune.injects" $ }}, delete{{ end }}]}
+  # A StatefulSet says only in an event that its pods are refused.
+  - {apiGroups: [""], resources: [events], verbs: [create, list]}
+  - {apiGroups: [""], resources: [services], verbs: [get, list, watch]}
+  - {apiGroups: [autoscaling], resources: [horizontalpodautoscalers], verbs: [list, watch]}
+  # patch sets the knobs annotation; delete replaces a pod that injection keeps from running.
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch{{ if not $.Values.observeOnly }}, patch{{ end }}{{ if include "phasetune.injects" $ }}, delete{{ end }}]}
   {{- range $targets }}
-  - {apiGroups: [{{ .apiGroup | quote }}], resources: [{{ .resource | quote }}], verbs: [get]}
+  - {apiGroups: [{{ .apiGroup | quote }}], resources: [{{ .resource | quote }}], verbs: [get, list, watch]}
   - {apiGroups: [{{ .apiGroup | quote }}], resources: [{{ printf "%s/scale" .resource | quote }}], verbs: [get{{ if not $.Values.observeOnly }}, update{{ end }}]}
   {{- end }}
 {{- include "phasetune.binding" (dict "kind" $kind "name" $clusterName "namespace" $namespace "root" $) }}

@@ -18,7 +18,7 @@ RIG, TOOLS = ROOT / "tests/cluster/rig", ROOT / ".tools/kube"
 
 
 class Cluster:
-    chart = ROOT / "helm"
+    chart, program = ROOT / "helm", PHASETUNE
 
     def __init__(self, kubeconfig: Path, folder: Path) -> None:
         self.kubeconfig, self.folder = kubeconfig, folder
@@ -66,30 +66,30 @@ class Cluster:
         return path
 
     @contextlib.contextmanager
-    def operator(self, webhook: bool = True) -> Iterator[Process]:
+    def operator(self, webhook: bool = True, namespace: str = "system", refused: bool = False) -> Iterator[Process]:
         """With the arguments and the service account that the chart gives it. Service IPs are on loopback here."""
-        arguments = self.get("system", "deployment/phasetune")["spec"]["template"]["spec"]["containers"][0]["args"]
+        arguments = self.get(namespace, "deployment/phasetune")["spec"]["template"]["spec"]["containers"][0]["args"]
         tls = (
-            f"{self.get('system', 'service/phasetune')['spec']['clusterIP']}:9443"
+            f"{self.get(namespace, 'service/phasetune')['spec']['clusterIP']}:9443"
             if webhook
             else f"127.0.0.1:{free_port()}"
         )
         assert tls.startswith("127.")
         url, log = f"http://127.0.0.1:{free_port()}", self.folder / f"operator-{uuid.uuid4().hex}.log"
         command = [
-            PHASETUNE,
+            self.program,
             *arguments,
             "--listen",
             url[7:],
             "--listen-tls",
             tls,
             "--kubeconfig",
-            self.kubeconfig_of(),
+            self.kubeconfig_of(namespace),
         ]
         with running(command, log, f"{url}/healthz") as process:
             process.url, process.tls = url, f"https://{tls}"
             yield process
-        assert "forbidden" not in log.read_text()
+        assert refused or "forbidden" not in log.read_text()
         assert "Traceback" not in log.read_text(), log.read_text()
 
     def wait_for_reason(self, namespace: str, reason: str, seconds: float = 90) -> str:

@@ -1,11 +1,14 @@
 """A real API server, etcd and controller manager on loopback, with the chart installed. There is no node."""
 
+import contextlib
 import subprocess
 import uuid
 
 import pytest
 
 from phasetune.lab.rig.cluster import RIG, TOOLS, Cluster
+from phasetune.lab.rig.kubelet import Engines
+from tests.cluster.service import INSTALL, Service
 
 
 @pytest.fixture(scope="session")
@@ -13,7 +16,7 @@ def cluster(tmp_path_factory):
     subprocess.run([RIG / "control-plane", "up", TOOLS], check=True)
     try:
         made = Cluster(TOOLS / "kubeconfig", tmp_path_factory.mktemp("cluster"))
-        made.helm("install", "phasetune", made.chart, "--namespace=system", "--create-namespace", "--set=interval=1s")
+        made.helm(*INSTALL, made.chart)
         made.kubectl("wait", "--for=condition=Established", "crd/inferenceslos.phasetune.io")
         yield made
     finally:
@@ -26,3 +29,9 @@ def namespace(cluster):
     cluster.kubectl("create", "namespace", name)
     yield name
     cluster.kubectl("delete", "inferenceslo", "--all", "-n", name)
+
+
+@pytest.fixture
+def service(cluster, namespace):
+    with contextlib.closing(Engines(cluster, namespace)) as engines:
+        yield Service(cluster, namespace, engines)

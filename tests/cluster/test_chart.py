@@ -5,7 +5,7 @@ import yaml
 
 from phasetune.errors import InputError
 from phasetune.lab.rig.builders import CHAT, slo_text
-from phasetune.lab.rig.processes import ROOT
+from phasetune.lab.rig.processes import ROOT, wait_for
 from phasetune.slofile import parse_slos
 
 TARGET = {"targetRef": {"kind": "Deployment", "name": "vllm"}}
@@ -35,6 +35,22 @@ def test_the_template_is_the_same_every_time_and_values_are_checked(cluster):
     assert {rule["labels"]["team"] for rule in rules["spec"]["groups"][0]["rules"] if "alert" in rule} == {"ml"}
     assert "kind: Certificate" in cluster.helm("template", "p", cluster.chart, "--set=webhook.certManager.enabled=true")
     assert "observOnly" in cluster.helm("template", "p", cluster.chart, "--set=observOnly=true", check=False).stderr
+
+
+def test_what_a_platform_team_sets_reaches_the_pods(cluster, namespace):
+    values = "crds.install=false,observeOnly=true,priorityClassName=system-cluster-critical"
+    values += ",podLabels.team=ml,podLabels.app\\.kubernetes\\.io/name=other,podAnnotations.cost=ml"
+    cluster.helm("install", "third", cluster.chart, "-n", namespace, "--set", values)
+    wait_for(lambda: cluster.get(namespace, "pdb/third-phasetune")["status"]["expectedPods"] == 2, "the budget")
+    pod = cluster.get(namespace, "pods")["items"][0]
+    assert (pod["metadata"]["labels"]["team"], pod["metadata"]["annotations"]["cost"]) == ("ml", "ml")
+    assert pod["spec"]["priorityClassName"] == "system-cluster-critical"
+    spread = {each["topologyKey"]: each["labelSelector"] for each in pod["spec"]["topologySpreadConstraints"]}
+    assert spread["topology.kubernetes.io/zone"]["matchLabels"].items() <= pod["metadata"]["labels"].items()
+    # An upgrade with --reuse-values has none of the values that came later.
+    later = "podDisruptionBudget", "podLabels", "podAnnotations", "priorityClassName", "topologySpreadConstraints"
+    cluster.helm("template", "third", cluster.chart, *(f"--set={name}=null" for name in later))
+    cluster.helm("uninstall", "third", "-n", namespace)
 
 
 def test_a_namespaced_observer_installs_upgrades_and_uninstalls(cluster, namespace):

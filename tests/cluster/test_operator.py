@@ -1,7 +1,6 @@
 """The real operator, with exactly the chart's RBAC, on emulated engines. Each fault must be named and do no harm."""
 
 import base64
-import contextlib
 import json
 import os
 import re
@@ -17,12 +16,11 @@ import pytest
 from phasetune.controller.kube import names, pods
 from phasetune.controller.status import timestamp
 from phasetune.exporters.client import OBSERVATION
-from phasetune.lab.rig.builders import Metrics, request, serving_metrics, slo_text
+from phasetune.lab.rig.builders import serving_metrics, slo_text
 from phasetune.lab.rig.cluster import TOOLS, deployment, vllm_pod
-from phasetune.lab.rig.kubelet import Engines
 from phasetune.lab.rig.processes import PHASETUNE, wait_for
+from tests.cluster.service import INSTALL, TARGET, wait_for_webhook
 
-TARGET = {"targetRef": {"kind": "Deployment", "name": "vllm"}}
 RESTRICTED = {
     "allowPrivilegeEscalation": False,
     "capabilities": {"drop": ["ALL"]},
@@ -31,62 +29,12 @@ RESTRICTED = {
 }
 
 
-class Service:
-    def __init__(self, cluster, namespace, engines):
-        self.cluster, self.namespace, self.engines = cluster, namespace, engines
-
-    def start(self, replicas=2, ready=99):
-        self.cluster.apply(self.namespace, deployment(vllm_pod(), replicas=replicas))
-        wait_for(lambda: len(self.engines.pods()) == replicas, "the pods")
-        self.engines.sync(ready)
-        return self
-
-    def slo(self, mode="Apply", pool=None, **fields):
-        self.cluster.apply(self.namespace, json.loads(slo_text(mode=mode, pools=[TARGET | (pool or {})], **fields)))
-
-    def kubectl(self, *arguments):
-        return self.cluster.kubectl(*arguments, "-n", self.namespace)
-
-    def status(self):
-        return self.cluster.status(self.namespace)
-
-    def replicas(self):
-        return self.cluster.get(self.namespace, "deployment/vllm")["spec"]["replicas"]
-
-    def names(self, reason):
-        return self.cluster.wait_for_reason(self.namespace, reason)
-
-    def ticks(self):
-        for _ in range(2):
-            before = self.status().get("updatedAt")
-            wait_for(lambda before=before: self.status().get("updatedAt") != before, "a tick")
-
-    def into_trial(self):
-        self.start().slo()
-        wait_for(self.engines.knobs, "a trial", 120)
-        self.engines.sync()
-        return self
-
-    def trial_taken_back(self, why):
-        wait_for(lambda: not self.engines.knobs(), "the launch values")
-        assert why in self.names("Rollback")
-
-
-@pytest.fixture
-def service(cluster, namespace):
-    with contextlib.closing(Engines(cluster, namespace)) as engines:
-        yield Service(cluster, namespace, engines)
-
-
 class TestOneOperator:
     @pytest.fixture(scope="class", autouse=True)
     @classmethod
     def operator(cls, cluster):
         with cluster.operator() as process:
-            probe = vllm_pod() | {"apiVersion": "v1", "kind": "Pod"}
-            probe["metadata"]["name"] = "probe"
-            create = "create", "-f", "-", "--dry-run=server", "-o", "json"
-            wait_for(lambda: names.INJECTED in cluster.kubectl(*create, given=json.dumps(probe)), "the webhook")
+            wait_for_webhook(cluster)
             yield process
 
     def test_what_the_webhook_adds_passes_pod_security_restricted(self, cluster, service):
@@ -241,8 +189,7 @@ class TestOneOperator:
             cluster.apply(
                 service.namespace, pod, front | {"spec": {"selector": {"app": "router"}, "ports": [{"port": 80}]}}
             )
-            ready = [{"type": "Ready", "status": "True"}]
-            service.engines.set_status("router", podIP="127.0.0.1", podIPs=[{"ip": "127.0.0.1"}], conditions=ready)
+            service.on_loopback("router")
             assert re.search(r" 30\d\d waiting", service.names("Scale"))
             wait_for(lambda: service.replicas() > 2, "a scale-up")
 
@@ -281,21 +228,6 @@ class TestOneOperator:
             assert (cluster.status("default")["phases"], service.replicas()) == ({}, 2)
         finally:
             cluster.kubectl("delete", "inferenceslo/chat", "-n", "default")
-
-    def test_pods_without_a_sidecar_are_scraped_and_a_short_drain_gets_its_patch(self, cluster, service):
-        engine = Metrics()
-        with serving_metrics(lambda: engine.serve([request(output=400)] * 10).text()) as url:
-            template = vllm_pod(None, command=["vllm", "serve", "m", "--port", url.rpartition(":")[2]], lifecycle={})
-            cluster.apply(service.namespace, deployment(template))
-            name = wait_for(service.engines.pods, "the pod")[0]["metadata"]["name"]
-            ready = [{"type": "Ready", "status": "True"}]
-            service.engines.set_status(name, podIP="127.0.0.1", podIPs=[{"ip": "127.0.0.1"}], conditions=ready)
-            service.slo("Recommend")
-            patch = service.names("DrainTooShort").partition("with ")[2]
-            assert service.status()["evidence"] == ["metrics"]
-        service.kubectl("patch", "deployment/vllm", "-p", patch)
-        container = cluster.get(service.namespace, "deployment/vllm")["spec"]["template"]["spec"]["containers"][0]
-        assert container["lifecycle"]["preStop"]["sleep"]["seconds"] >= 8
 
     def test_a_sidecar_that_cannot_start_is_left_out_of_the_next_pod(self, cluster, service):
         first = service.start(1, ready=0).engines.pods()[0]["metadata"]["name"]
@@ -373,3 +305,4 @@ def test_upgrading_and_uninstalling_leave_the_engines_and_the_slos(cluster, serv
     cluster.helm("uninstall", "phasetune", "-n", "system")
     assert [pods.ready(pod) for pod in service.engines.pods()] == [True] * service.replicas()
     assert "chat" in service.kubectl("get", "inferenceslo")
+    cluster.helm(*INSTALL, cluster.chart)

@@ -1,13 +1,12 @@
-"""The chart, installed with the built image in the cluster that E2E_KUBECONFIG names."""
+"""The cluster that E2E_KUBECONFIG names, with a namespace for the chart."""
 
 import os
-import time
 from pathlib import Path
 
 import pytest
 
 from phasetune.lab.rig.cluster import Cluster
-from tests.e2e.space import REGISTRY, SYSTEM, Space
+from tests.e2e.space import SYSTEM, Space
 
 
 @pytest.fixture(scope="session")
@@ -17,9 +16,6 @@ def cluster(tmp_path_factory):
     assert "phasetune" not in others, "this cluster already runs phasetune, and the tests would disturb it"
     made.kubectl("create", "namespace", SYSTEM)
     try:
-        values = f"image.registry={REGISTRY},image.tag=dev,replicas=1,interval=5s,resources.requests.cpu=50m"
-        made.helm("install", "phasetune", made.chart, "-n", SYSTEM, "--set", values, "--wait")
-        time.sleep(5)  # For kube-proxy to learn of the webhook's endpoint.
         yield made
         print(made.kubectl("logs", "-n", SYSTEM, "deployment/phasetune", "--tail=20"))
     finally:

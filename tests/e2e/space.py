@@ -19,6 +19,13 @@ IMAGE, ENGINES = f"{REGISTRY}/phasetune:dev", f"{REGISTRY}/phasetune-e2e:dev"
 CLIENT = Path(__file__).with_name("client.py").read_text()
 
 
+def install(cluster, chart, image="phasetune"):
+    values = f"image.registry={REGISTRY},image.repository={image},image.tag=dev"
+    values += ",replicas=1,interval=5s,resources.requests.cpu=50m"
+    cluster.helm("upgrade", "--install", "phasetune", chart, "-n", SYSTEM, "--set", values, "--wait")
+    time.sleep(5)  # For kube-proxy to learn of the webhook's endpoint.
+
+
 def load(seconds, rate, prompt, output, seed=0):
     rng = np.random.default_rng(seed)
     times = np.sort(rng.uniform(0, seconds, int(seconds * rate)))

@@ -5,13 +5,20 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import quote
 
+import pytest
+
 from phasetune.analysis.pairs import Service
 from phasetune.analysis.verdict import judge
 from phasetune.controller.kube import names, pods
 from phasetune.lab.rig.builders import spec
 from phasetune.lab.rig.processes import wait_for
 from phasetune.requests import Request
-from tests.e2e.space import IMAGE, REGISTRY, SYSTEM, load, target
+from tests.e2e.space import IMAGE, REGISTRY, SYSTEM, install, load, target
+
+
+@pytest.fixture(scope="module", autouse=True)
+def chart(cluster):
+    install(cluster, cluster.chart)
 
 
 def test_real_vllm_is_retuned_survives_its_sidecar_and_drains(space):

@@ -13,6 +13,7 @@ from phasetune.slofile import parse_slos
 
 OWN = 'namespace="ml",slo="chat"'
 TTFT = f'{{{OWN},phase="ttft",percentile="p95"}}'
+UNREADY = 'phasetune_controller_unready{job="other-release",reason="NoLeader"}'
 ODD = 'a"} or vector(1) # `{{.}}`\\'
 PICKED = 'app="a\\"} or vector(1) # `{{.}}`\\\\"'
 (SLO,) = parse_slos(slo_text({"ttft": {"p95": "1s"}}).replace('"name"', '"namespace": "ml", "name"'), "f")
@@ -61,6 +62,8 @@ CASES = [
     ("general", controller(trouble="MissingData"), ["MissingData"]),
     ("general", controller(rollbacks="0x25 1x35"), ["TrialRolledBack"]),
     ("general", {}, ["ControllerGone"]),
+    ("general", controller() | {UNREADY: "0x60"}, []),
+    ("general", controller() | {UNREADY: "1x60"}, ["NotDeciding"]),
     ("file", sidecars(), []),
     ("file", sidecars(0, 0), []),
     ("file", sidecars(90), ["SlowBurn"]),

@@ -5,40 +5,50 @@ import json
 import re
 import shlex
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import PurePosixPath
 from typing import Any
 
 from phasetune.controller.kube import names
-from phasetune.controller.kube.podspec.shell import vllm_commands
+from phasetune.controller.kube.podspec.flags import OWN_API_SERVER, UNKNOWN, named_in, number, parse
+from phasetune.controller.kube.podspec.shell import Command, vllm_commands, without_comments
 from phasetune.knobs import Knobs
 
 Object = dict[str, Any]
 SHELLS = ("sh", "bash", "dash", "ash", "zsh")
-UNKNOWN = "\x01"
-"""Stands for the value of a variable that only the running container knows."""
 _VARIABLE = re.compile(r"\$\((\w+)\)|\$\{(\w+)(?::?-([^}]*))?\}|\$([A-Za-z_]\w*)")
-_SCALES = {"": 1, "k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
 
 
 @dataclass(frozen=True)
 class Launch:
     container: Object
-    words: tuple[str, ...] = ()
+    flags: dict[str, str] = field(default_factory=dict)
     doubt: str = ""
     """Why flags cannot be added safely."""
     script_place: tuple[int, int] | None = None
     """The index of the script among command and args, and the place in it."""
-    flags: dict[str, str] = field(default_factory=dict)
+    possible: dict[str, str] = field(default_factory=dict)
+    """Its flags if the script takes each branch that fills an otherwise empty variable."""
+
+    @cached_property
+    def command_text(self) -> str:
+        words = [*self.container.get("command", ()), *self.container.get("args", ())]
+        script = self.script_place[0] if self.script_place else None
+        return " ".join(without_comments(word) if at == script else word for at, word in enumerate(words))
 
     def mentions(self, flag: str) -> bool:
-        """Anywhere at all, since a script may build its flags in ways that cannot be followed."""
-        texts = [*self.container.get("command", ()), *self.container.get("args", ())]
-        texts += [variable.get("value", "") for variable in self.container.get("env", ())]
-        return any(flag in text.replace("_", "-") for text in texts)
+        """Anywhere but in a comment, since a script may build its flags in ways that cannot be followed."""
+        values = [variable.get("value", "") for variable in self.container.get("env", ())]
+        return flag in named_in(" ".join([self.command_text, *values]))
 
     def number(self, flag: str) -> int | None:
-        match = re.fullmatch(r"(\d{1,12}(?:\.\d+)?)([kKmM]?)", self.flags.get(flag, ""))
-        return int(float(match[1]) * _SCALES[match[2]]) if match else None
+        return number(self.flags.get(flag, ""))
+
+    @property
+    def shutdown_timeout(self) -> int:
+        """A script that sets it in a branch, as KServe's does, is asking whether vLLM has it: from 0.18 on."""
+        old = re.search(r"vllm-openai[^:]*:v?0\.(\d|1[0-7])\.", self.container.get("image", ""))
+        return self.number("shutdown-timeout") or (not old and number(self.possible.get("shutdown-timeout", ""))) or 0
 
     @property
     def port(self) -> int:
@@ -56,7 +66,8 @@ class Launch:
 
     def knobs(self, default: Knobs) -> Knobs:
         budget = self.number("max-num-batched-tokens") or default.token_budget
-        return Knobs(budget, self.number("max-num-seqs") or min(default.batch_cap, budget))
+        cap = self.number("max-num-seqs") or min(default.batch_cap, budget)
+        return Knobs(self.number("max-num-scheduled-tokens") or budget, cap)
 
     def with_flags(self, flags: list[str]) -> Object:
         """The container's `command` and `args`. The flags must need no quoting."""
@@ -85,48 +96,44 @@ def _expanded(text: str, values: dict[str, str], otherwise: str, shell: bool) ->
     return _VARIABLE.sub(value, text)
 
 
-def _parsed(launch: Launch, words: list[str]) -> Launch:
-    flags, doubt, waiting, positional = {}, launch.doubt, None, 0
-    for word in words:
-        if word.startswith("-") and not word[1:2].isdigit():
-            name, equals, value = word.lstrip("-").partition("=")
-            flags[name.replace("_", "-")] = value
-            waiting = None if equals else name.replace("_", "-")
-        elif waiting and not (
-            word == UNKNOWN and waiting.startswith(("enable-", "disable-", "no-", "enforce-", "trust-"))
-        ):
-            flags[waiting], waiting = word, None
-        else:
-            positional += 1
-            if word == UNKNOWN and (flags or positional > 1):
-                doubt = doubt or "its command holds a variable whose value may be more flags"
-    if "config" in flags or "" in flags:
-        doubt = doubt or "its flags may come from a --config file"
-    return replace(launch, words=tuple(words), flags=flags, doubt=doubt)
+def _assigned(script: str, values: dict[str, str], otherwise: str, hopeful: bool) -> dict[str, str]:
+    """The variables after the script. One that it sets in several ways is `?`; `mentions` finds any flag in it."""
+    values = dict(values)
+    assigned = re.findall(r"(?:^|[\s;])(\w+)=(\"(?:[^\"\\]|\\.)*\"|'[^']*'|[^\s;]*)", script, re.DOTALL)
+    texts = [(name, value[1:-1] if value[:1] in ("'", '"') else value) for name, value in assigned]
+    texts = [(name, text) for name, text in texts if text or not hopeful]
+    for name, text in texts:
+        once = [other for other, _ in texts].count(name) == 1 and "$(" not in text
+        values[name] = _expanded(text, values, otherwise, True) if once else "?"
+    return values
 
 
-def _from_script(container: Object, words: list[str], index: int, otherwise: str) -> Launch | None:
-    script, values = words[index], _environment(container)
-    commands = list(vllm_commands(script))
-    if not commands:
-        return None
-    start, end, quoted, runs = commands[-1]
-    assigned = re.findall(r"(?:^|[\s;])(\w+)=(\"[^\"]*\"|'[^']*'|[^\s;]*)", script[:start])
-    for name, value in assigned:
-        once = [other for other, _ in assigned].count(name) == 1 and "$(" not in value
-        # What the script itself assigns is in plain sight, where `mentions` finds any flag in it.
-        values[name] = _expanded(value.strip("\"'"), values, otherwise, True) if once else "?"
+def _from_command(container: Object, words: list[str], index: int, otherwise: str, command: Command) -> Launch:
+    script, (start, end, quoted, runs) = words[index], command
     text = script[start:end].replace("\\\n", " ")
     text = re.sub(
         r"\"?\$\{?[@*]\}?\"?", lambda _: shlex.join(words[index + 2 :]), text.replace('\\"', '"') if quoted else text
     )
-    doubt = "its script starts vLLM in more than one place" if len(commands) > 1 else ""
-    doubt = doubt or ("" if runs else "its script builds the command in a variable")
-    try:
-        parsed = shlex.split(_expanded(text, values, otherwise, True))
-    except ValueError:
-        parsed, doubt = [], "its script's quoting cannot be followed"
-    return _parsed(Launch(container, doubt=doubt, script_place=(index, end)), parsed)
+
+    def read(hopeful: bool) -> tuple[dict[str, str], str]:
+        values = _assigned(without_comments(script[:start]), _environment(container), otherwise, hopeful)
+        try:
+            return parse(shlex.split(_expanded(text, values, otherwise, True).replace("\\\n", " ")))
+        except ValueError:
+            return {}, "its script's quoting cannot be followed"
+
+    flags, doubt = read(hopeful=False)
+    doubt = doubt if runs else "its script builds the command in a variable"
+    return Launch(container, flags, doubt, (index, end), read(hopeful=True)[0])
+
+
+def _from_script(container: Object, words: list[str], index: int, otherwise: str) -> Launch | None:
+    found = [_from_command(container, words, index, otherwise, each) for each in vllm_commands(words[index])]
+    if len(found) <= 1:
+        return found[0] if found else None
+    # A script that a group's pods share has a branch for the one that serves.
+    serving = [each for each in found if "headless" not in each.flags] or found
+    return replace(serving[-1], doubt="its script starts vLLM in more than one place")
 
 
 def _from_container(container: Object) -> Launch | None:
@@ -140,9 +147,9 @@ def _from_container(container: Object) -> Launch | None:
     expanded = [_expanded(word, _environment(container), otherwise, False) for word in words]
     for at in range(1, len(words)):
         if (programs[at - 1], words[at]) == ("vllm", "serve") or words[at].startswith("vllm.entrypoints."):
-            return _parsed(Launch(container), expanded[at + 1 :])
+            return Launch(container, *parse(expanded[at + 1 :]))
     if not container.get("command") and words and _looks_like_vllm(container):
-        return _parsed(Launch(container), expanded)
+        return Launch(container, *parse(expanded))
     return None
 
 
@@ -163,10 +170,15 @@ def find_launch(pod: Object) -> Launch | None:
     return Launch(likely[0], doubt="its command does not show how vLLM is started") if len(likely) == 1 else None
 
 
-def is_worker(pod: Object, launch: Launch | None) -> bool:
-    """Of a replica that spans several pods, only the head serves metrics."""
-    index = (pod["metadata"].get("labels") or {}).get("leaderworkerset.sigs.k8s.io/worker-index", "0")
-    return index != "0" or bool(launch and "headless" in launch.flags)
+def worker_index(pod: Object) -> str:
+    return str((pod["metadata"].get("labels") or {}).get(names.LWS_WORKER, "0"))
+
+
+def is_headless(pod: Object, launch: Launch | None) -> bool:
+    """It lends its GPUs to another pod's engine, and has no requests or metrics of its own."""
+    if worker_index(pod) == "0":
+        return bool(launch and "headless" in launch.flags)
+    return not launch or launch.mentions("headless") or not any(map(launch.mentions, OWN_API_SERVER.values()))
 
 
 def gpu_count(spec: Object) -> int:

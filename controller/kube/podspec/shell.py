@@ -19,13 +19,13 @@ class Command(NamedTuple):
 
 
 def _quoting(script: str) -> list[str]:
-    """For each character: the open quote, `#` in a comment or a here-document, or nothing."""
+    """For each character: the open quote, `#` in a comment, `<` in a here-document, or nothing."""
     states: list[str] = []
     state = ""
     while (at := len(states)) < len(script):
         letter = script[at]
         if not state and letter == "<" and (heredoc := _HEREDOC.match(script, at)):
-            states += "#" * len(heredoc[0])
+            states += "<" * len(heredoc[0])
             continue
         states.append(state)
         if state == "#":
@@ -37,6 +37,12 @@ def _quoting(script: str) -> list[str]:
         elif letter in "'\"" or (letter == "#" and (not at or script[at - 1] in " \t\n;")):
             state = letter
     return states
+
+
+def without_comments(script: str) -> str:
+    """Each is blanked out, so that all else keeps its place."""
+    states = _quoting(script)
+    return "".join(" " if states[at] == "#" and letter != "\n" else letter for at, letter in enumerate(script))
 
 
 def _end(script: str, at: int, outer: str) -> int:
@@ -71,7 +77,7 @@ def vllm_commands(script: str) -> Iterator[Command]:
     for match in _VLLM.finditer(script):
         state = states[match.start()]
         before = re.split(r"[;&|]|(?<!\\)\n", script[: match.start()])[-1]
-        if state == "#" or re.search(r"\b(echo|printf|grep|pgrep|pkill)\b", before):
+        if state in ("#", "<") or re.search(r"\b(echo|printf|grep|pgrep|pkill)\b", before):
             continue
         end = _end(script, match.end(), state)
         if "--help" not in script[match.end() : end]:

@@ -7,12 +7,16 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from phasetune.controller.kube import names, pods
-from phasetune.controller.kube.api import MERGE, PODS, Api, Object, path
+from phasetune.controller.kube.api import MERGE, PODS, Object, path
+from phasetune.controller.kube.cache import Caches, pod_status
 
 REMEMBER_SECONDS = 6 * 3600.0
 SPREAD_SECONDS = 8.0
 """Until every webhook replica has read a new limit."""
 CRASHES = 2
+BRIEF_RUN_SECONDS = 1200.0
+"""An engine that has never lasted longer may be dying of its first requests."""
+STEPS = list(names.STEPS)
 _CANNOT_START = (
     "ImagePullBackOff",
     "ErrImageNeverPull",
@@ -25,6 +29,7 @@ logger = logging.getLogger("phasetune")
 
 class Limit(NamedTuple):
     level: str
+    """One of `names.STEPS`."""
     reason: str
     since: float
     image: str
@@ -39,26 +44,42 @@ def _key(pod: Object) -> str:
     return key(pod["metadata"]["namespace"], pods.annotation(pod, names.IDENTITY))
 
 
+def _never_ran(pod: Object) -> bool:
+    """It was never ready, or it is down and has crashed again and again since it was created."""
+    if pods.never_ready(pod):
+        return True
+    for each in pod["status"].get("containerStatuses", ()):
+        end = each.get("lastState", {}).get("terminated", {})
+        if _waits_for(each) == "CrashLoopBackOff" and end.get("reason") == "Error" and end.get("finishedAt"):
+            return bool(pods.seconds(end["finishedAt"]) - pods.created(pod) < BRIEF_RUN_SECONDS * each["restartCount"])
+    return False
+
+
+def _waits_for(container: Object) -> str:
+    return str(container.get("state", {}).get("waiting", {}).get("reason", ""))
+
+
 def failure(pod: Object, peers: Sequence[Object]) -> tuple[str, str] | None:
-    """The level to fall back to, and why. Only a pod that has never served is judged."""
-    added, status = pods.injected(pod), pod.get("status", {})
-    if not added or not pods.alive(pod) or not pods.never_ready(pod):
+    """The step to fall back to, and why. A pod that serves, or has served for long, is not judged."""
+    added = pods.injected(pod)
+    if not added or not pods.alive(pod) or pods.ready(pod) or not _never_ran(pod):
         return None
-    for each in status.get("initContainerStatuses", ()):
-        reason = each.get("state", {}).get("waiting", {}).get("reason")
-        if each["name"] in (names.SIDECAR, names.INSTALLER) and reason in _CANNOT_START:
-            return "none", f"phasetune's container cannot start ({reason})"
-    crashed = any(each.get("restartCount", 0) >= CRASHES for each in status.get("containerStatuses", ()))
+    for each in pod.get("status", {}).get("initContainerStatuses", ()):
+        if each["name"] in (names.SIDECAR, names.INSTALLER) and _waits_for(each) in _CANNOT_START:
+            return "none", f"phasetune's container cannot start ({_waits_for(each)})"
+    if pods.restarts(pod) < CRASHES or len(added) == 1:
+        return None
     # If the same additions work in another pod, they are not the cause.
-    works = any(pods.ready(peer) and _key(peer) == _key(pod) and pods.injected(peer) == added for peer in peers)
-    if crashed and len(added) > 1 and not works:
-        return added[-2], f"the engine crashed at start with {added[-1]} added"
-    return None
+    same = [peer for peer in peers if _key(peer) == _key(pod) and pods.injected(peer) == added]
+    if any(pods.ready(peer) and pods.restarts(peer) < CRASHES for peer in same):
+        return None
+    step = next((at for at, each in enumerate(STEPS) if list(names.STEPS[each]) == added), 1)
+    return STEPS[step - 1], f"the engine kept crashing with {' and '.join(added[1:])} added"
 
 
 class Backoff:
-    def __init__(self, api: Api, namespace: str, name: str, image: str) -> None:
-        self.api, self.image = api, image
+    def __init__(self, caches: Caches, namespace: str, name: str, image: str) -> None:
+        self.caches, self.api, self.image = caches, caches.api, image
         self.address = path(("v1", "configmaps"), namespace, f"{name}-injection")
         self.limits: dict[str, Limit] = {}
         self._stored: list[str] = []
@@ -68,11 +89,7 @@ class Backoff:
         for name, text in stored.items():
             try:
                 limit = Limit(**json.loads(text))
-                if (
-                    limit.level in names.LEVELS
-                    and limit.image == self.image
-                    and time.time() - limit.since < REMEMBER_SECONDS
-                ):
+                if limit.level in STEPS and limit.image == self.image and time.time() - limit.since < REMEMBER_SECONDS:
                     limits[name] = limit
             except (ValueError, TypeError):
                 continue
@@ -82,16 +99,16 @@ class Backoff:
         """Notes each failure, and later deletes the pod, so that its owner makes one with less added."""
         changes: dict[str, str | None] = dict.fromkeys(set(self._stored) - self.limits.keys())
         for namespace in namespaces:
-            found = await self.api.items(path(PODS, namespace), names.LEVEL)
+            found = list((await self.caches.of(PODS, namespace, names.LEVEL, pod_status).synced()).all())
             for pod in found:
                 if not (failed := failure(pod, found)) or not pods.annotation(pod, names.IDENTITY).isalnum():
                     continue
                 limit, metadata = self.limits.get(_key(pod)), pod["metadata"]
-                if limit is None or names.LEVELS.index(limit.level) > names.LEVELS.index(failed[0]):
+                if limit is None or STEPS.index(limit.level) > STEPS.index(failed[0]):
                     changes[_key(pod)] = json.dumps(Limit(*failed, time.time(), self.image)._asdict())
                 elif time.time() - limit.since > SPREAD_SECONDS and metadata.get("ownerReferences"):
                     logger.warning(
-                        "replacing %s/%s, which never served: %s", metadata["namespace"], metadata["name"], failed[1]
+                        "replacing %s/%s, which is not serving: %s", metadata["namespace"], metadata["name"], failed[1]
                     )
                     unchanged = {"preconditions": {"resourceVersion": metadata["resourceVersion"]}}
                     await self.api.call("DELETE", path(PODS, metadata["namespace"], metadata["name"]), unchanged)

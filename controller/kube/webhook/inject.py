@@ -4,11 +4,18 @@ import re
 from dataclasses import dataclass, field
 
 from phasetune.controller.kube import names
-from phasetune.controller.kube.podspec.launch import Launch, Object, find_launch, identity, is_worker
+from phasetune.controller.kube.podspec.launch import Launch, Object, find_launch, identity, is_headless
+from phasetune.controller.kube.webhook.resources import fitted
 from phasetune.knobs import Knobs, knob_file_text
 
 LIBRARY, LIVE, KNOBS = "/phasetune/lib", "/phasetune/live", "/phasetune/knobs"
 VOLUMES = {LIBRARY: "phasetune-lib", LIVE: "phasetune-live", KNOBS: "phasetune-knobs"}
+# Kubernetes mounts the service account's token in every container that has nothing else in its place.
+NO_TOKEN = {
+    "name": "phasetune-no-token",
+    "mountPath": "/var/run/secrets/kubernetes.io/serviceaccount",
+    "readOnly": True,
+}
 PROTOCOL = "OTEL_EXPORTER_OTLP_TRACES_PROTOCOL"
 # A native sidecar that exits makes its whole pod unready, so a shell outlives the exporter and restarts it.
 SUPERVISOR = "trap 'kill $!; exit 0' TERM; while :; do phasetune exporter \"$@\" & wait $!; sleep 2; done"
@@ -46,22 +53,25 @@ def _no_sidecar(pod: Object, launch: Launch | None) -> str | None:
         return "the pod uses the node's network, where two sidecars would want one port"
     if {names.SIDECAR_PORT, names.SIDECAR_GRPC_PORT} & (ports | {launch.port}):
         return f"the pod already uses port {names.SIDECAR_PORT} or {names.SIDECAR_GRPC_PORT}"
-    if taken & {names.SIDECAR, names.INSTALLER, *VOLUMES.values()}:
+    if taken & {names.SIDECAR, names.INSTALLER, NO_TOKEN["name"], *VOLUMES.values()}:
         return "the pod already has a container or volume with one of phasetune's names"
-    if {"ssl-certfile", "uds"} & launch.flags.keys():
+    if {"ssl-certfile", "uds", "grpc"} & (launch.flags | launch.possible).keys():
         return "the engine does not serve plain HTTP on a port"
     return None
 
 
 def _no_spans(launch: Launch) -> str | None:
-    return launch.doubt or ("it has its own tracing endpoint" if launch.mentions("--otlp-traces-endpoint") else None)
+    if launch.mentions("otlp-traces-endpoint"):
+        return "it has its own tracing endpoint"
+    if launch.mentions("disable-log-stats"):
+        return "with --disable-log-stats, tracing stops vLLM up to 0.34 at its first answer"
+    return launch.doubt or None
 
 
 def _no_live(launch: Launch) -> str | None:
-    script = " ".join([*launch.container.get("command", ()), *launch.container.get("args", ())])
-    if launch.mentions("--scheduler-cls"):
+    if launch.mentions("scheduler-cls"):
         return "it has its own scheduler class"
-    if any("PYTHONPATH" not in value for value in re.findall(r"PYTHONPATH=(\S*)", script)):
+    if any("PYTHONPATH" not in value for value in re.findall(r"PYTHONPATH=(\S*)", launch.command_text)):
         return "its command replaces PYTHONPATH"
     return launch.doubt or None
 
@@ -69,19 +79,18 @@ def _no_live(launch: Launch) -> str | None:
 def inject(
     pod: Object, sidecar: Sidecar, knobs: Knobs | None = None, limit: tuple[str, str] | None = None
 ) -> Injection:
-    """`limit` is the highest level known to work for this workload, and why."""
+    """`limit` is the highest of `names.STEPS` that is thought to work for this workload, and why."""
     annotations = dict(pod["metadata"].get("annotations") or {})
     asked, launch, notes = (pod["metadata"].get("labels") or {}).get(names.LEVEL, "none"), find_launch(pod), []
     already = any(each["name"] == names.SIDECAR for each in pod["spec"].get("initContainers", ()))
-    if asked == "none" or is_worker(pod, launch) or (already and names.INJECTED in annotations):
+    if asked == "none" or is_headless(pod, launch) or (already and names.INJECTED in annotations):
         return Injection((), (), [])
     if asked not in names.LEVELS:
         notes.append(f"{names.LEVEL} must be metrics, spans or live")
-    level = names.LEVELS.index(asked) if asked in names.LEVELS else 0
-    if limit and names.LEVELS.index(limit[0]) < level:
-        level = names.LEVELS.index(limit[0])
+    added = list(names.STEPS[asked]) if asked in names.LEVELS else []
+    if limit and not set(added) <= set(names.STEPS[limit[0]]):
+        added = [each for each in added if each in names.STEPS[limit[0]]]
         notes.append(f"backed off to {limit[0]}: {limit[1]}")
-    added = list(names.LEVELS[1 : level + 1])
     if added and (reason := _no_sidecar(pod, launch)):
         added, notes = [], [*notes, f"no sidecar: {reason}"]
     for name, obstacle in (("spans", _no_spans), ("live", _no_live)):
@@ -104,7 +113,8 @@ def inject(
 def _spec_changes(spec: Object, launch: Launch, sidecar: Sidecar, added: list[str]) -> Object:
     container = launch.container
     flags, env, mounts = [], list(container.get("env", ())), list(container.get("volumeMounts", ()))
-    volumes, starters = list(spec.get("volumes", ())), list(spec.get("initContainers", ()))
+    volumes = [*spec.get("volumes", ()), {"name": NO_TOKEN["name"], "emptyDir": {}}]
+    starters = list(spec.get("initContainers", ()))
     host = (
         "127.0.0.1" if launch.flags.get("host", "") in ("", "0.0.0.0", "::", "127.0.0.1", "localhost") else "$(POD_IP)"
     )
@@ -141,9 +151,9 @@ def _spec_changes(spec: Object, launch: Launch, sidecar: Sidecar, added: list[st
         volumes.append({"name": knobs["name"], "downwardAPI": {"items": [item]}})
         mounts += [library | {"readOnly": True}, live, knobs]
         command = ["phasetune", "install-scheduler", LIBRARY]
-        starters.append(_container(spec, sidecar, names.INSTALLER) | {"command": command, "volumeMounts": [library]})
+        starters.append(_container(spec, sidecar, names.INSTALLER, library) | {"command": command})
         exporter["args"].append(f"--live-dir={LIVE}")
-        exporter["volumeMounts"] = [live | {"readOnly": True}]
+        exporter["volumeMounts"].append(live | {"readOnly": True})
     changed = container | (launch.with_flags(flags) | {"env": env, "volumeMounts": mounts} if flags else {})
     secrets = list(spec.get("imagePullSecrets", ()))
     return {
@@ -168,7 +178,7 @@ def _with_library(container: Object, env: list[Object]) -> list[Object]:
     ]
 
 
-def _container(spec: Object, sidecar: Sidecar, name: str) -> Object:
+def _container(spec: Object, sidecar: Sidecar, name: str, *mounts: Object) -> Object:
     security = {
         "allowPrivilegeEscalation": False,
         "capabilities": {"drop": ["ALL"]},
@@ -182,6 +192,7 @@ def _container(spec: Object, sidecar: Sidecar, name: str) -> Object:
         "name": name,
         "image": sidecar.image,
         "imagePullPolicy": sidecar.pull_policy,
-        "resources": sidecar.resources,
+        "resources": fitted(spec, sidecar.resources),
+        "volumeMounts": [NO_TOKEN, *mounts],
         "securityContext": security,
     }

@@ -14,6 +14,7 @@ from phasetune.controller.kube.webhook import certificates
 from phasetune.controller.kube.webhook.backoff import failure
 from phasetune.controller.kube.webhook.inject import Sidecar, inject
 from phasetune.controller.kube.webhook.server import review
+from phasetune.controller.status import timestamp
 from phasetune.knobs import Knobs
 
 SIDECAR, DEFAULTS = Sidecar("phasetune:test"), Knobs(8192, 1024)
@@ -119,6 +120,15 @@ SERVE = ["vllm", "serve", "m"]
         (pod("yes", command=SERVE), "none", "must be metrics, spans or live"),
         (pod(command=[*SERVE, "--scheduler_cls", "mine.S"]), "metrics,spans", "own scheduler class"),
         (pod(command=[*SERVE, "--otlp-traces-endpoint=grpc://c:4317"]), "metrics,live", "own tracing endpoint"),
+        (pod(command=[*SERVE, "--scheduler-c=mine.S", "--otlp=grpc://c:4317"]), "metrics", "own scheduler class"),
+        (pod(command=[*SERVE, "--disable_log_stats"]), "metrics,live", "--disable-log-stats"),
+        (pod(command=["sh", "-c", "vllm serve m $A"], env=variables(A="--disable-log-s")), "metrics,live", "log-stats"),
+        (pod(command=[*SERVE, "--disable-log-requests", "-sc", "{}"]), "metrics,spans,live", ""),
+        (
+            pod(command=["sh", "-c", "# --otlp-traces-endpoint=x PYTHONPATH=/x\nvllm serve m # --scheduler-cls y"]),
+            "metrics,spans,live",
+            "",
+        ),
         (pod(command=[*SERVE, "--config", "/c.yaml"]), "metrics", "--config"),
         (pod(command=["/start.sh"]), "metrics", "does not show"),
         (
@@ -192,20 +202,31 @@ def test_a_pod_is_allowed_whatever_it_looks_like():
     assert len(json.loads(base64.b64decode(answer["patch"]))) == 5
 
 
-def test_a_crashing_engine_steps_down_unless_the_same_additions_work_elsewhere():
-    def running(ready, **options):
-        made = patched(pod(command=SERVE), **options)
-        made["metadata"]["namespace"] = "n"
-        conditions = [{"type": "Ready", "status": str(ready)}]
-        return made | {"status": {"podIP": "x", "conditions": conditions, "containerStatuses": [{"restartCount": 2}]}}
+def running(ready, restarts=2, step="live", ran=0, ended="Error"):
+    """A pod that was created at time 0, and whose engine last crashed at `ran`."""
+    made = patched(pod(command=SERVE), limit=(step, ""))
+    made["metadata"] |= {"namespace": "n", "creationTimestamp": timestamp(0)}
+    engine = {"restartCount": restarts, "lastState": {"terminated": {"reason": ended, "finishedAt": timestamp(ran)}}}
+    engine["state"] = {} if ready else {"waiting": {"reason": "CrashLoopBackOff"}}
+    conditions = [{"type": "Ready", "status": str(ready), "lastTransitionTime": timestamp(ran)}]
+    status = {"podIP": "x", "startTime": timestamp(0), "conditions": conditions, "containerStatuses": [engine]}
+    return made | {"status": status}
 
-    levels = [failure(running(False, limit=(level, "")), []) for level in ("live", "spans", "metrics")]
-    assert [each and each[0] for each in levels] == ["spans", "metrics", None]
-    assert failure(running(False), [running(True)]) is None
-    served = running(False)
-    served["status"]["startTime"] = "2026-01-01T00:00:00Z"
-    served["status"]["conditions"][0]["lastTransitionTime"] = "2026-01-01T05:00:00Z"
-    assert failure(served, []) is None
+
+def test_a_crashing_engine_is_tried_without_each_addition_in_turn():
+    tried, failed = [], ("live", "")
+    while failed:
+        crashing = running(False, step=failed[0])
+        tried.append(",".join(pods.injected(crashing)))
+        failed = failure(crashing, [])
+    assert tried == ["metrics,spans,live", "metrics,live", "metrics,spans", "metrics"]
+
+
+def test_only_an_engine_that_never_ran_for_long_and_has_no_working_peer_is_judged():
+    assert failure(running(False, ran=600), [running(True)]), "each dies of its first request"
+    assert failure(running(False), [running(True, restarts=0)]) is None
+    assert failure(running(False, ran=5 * 3600), []) is None
+    assert failure(running(False, ran=600, ended="OOMKilled"), []) is None
 
 
 def test_the_certificate_is_renewed_in_time_and_the_old_one_stays_trusted():

@@ -1,0 +1,63 @@
+"""How long a stopped pod serves on, and how to make that longer."""
+
+import json
+import math
+import re
+import shlex
+from collections.abc import Iterator
+
+from phasetune.controller.decide.fleet import Drain
+from phasetune.controller.kube.api import Resource
+from phasetune.controller.kube.podspec.launch import Launch, Object, find_launch
+
+TEMPLATES = ("template", "leaderWorkerTemplate/leaderTemplate", "leaderWorkerTemplate/workerTemplate")
+EXIT_SECONDS = 15
+
+
+def _sleep(container: Object) -> float | None:
+    """The pause before SIGTERM. None for a hook that does more than sleep."""
+    hook = container.get("lifecycle", {}).get("preStop")
+    if not hook or "sleep" in hook:
+        return float(hook["sleep"].get("seconds", 0)) if hook else 0.0
+    command = " ".join(hook.get("exec", {}).get("command", ()))
+    match = re.fullmatch(r"(?:\S*sh -\w*c )?(?:exec )?(?:\S*/)?sleep (\d+(?:\.\d+)?)([sm]?)[;\s]*", command)
+    return float(match[1]) * (60 if match[2] == "m" else 1) if match else None
+
+
+def _grace(spec: Object) -> int:
+    return int(spec.get("terminationGracePeriodSeconds", 30))
+
+
+def drain(pod: Object, launch: Launch) -> Drain:
+    """A hook that does more than sleep is trusted to wait for the streams."""
+    grace, pause = _grace(pod["spec"]), _sleep(launch.container)
+    return Drain(launch.container["name"], grace if pause is None else pause, launch.shutdown_timeout, grace)
+
+
+def _operations(workload: Object, pause: int) -> Iterator[tuple[str, object]]:
+    for place in TEMPLATES:
+        template = workload.get("spec", {})
+        for key in place.split("/"):
+            template = template.get(key) or {}
+        if "spec" in template and (launch := find_launch({"metadata": {}} | template)):
+            spec, container = template["spec"], launch.container
+            yield f"/spec/{place}/spec/terminationGracePeriodSeconds", max(_grace(spec), pause + EXIT_SECONDS)
+            if (sleeps := _sleep(container)) is not None and sleeps < pause:
+                # The whole hook is replaced: a merge would leave it with two handlers, which is refused.
+                lifecycle = container.get("lifecycle", {}) | {"preStop": {"sleep": {"seconds": pause}}}
+                at = f"/spec/{place}/spec/containers/{spec['containers'].index(container)}/lifecycle"
+                yield (f"{at}/preStop", lifecycle["preStop"]) if "lifecycle" in container else (at, lifecycle)
+
+
+def remedy(resource: Resource, workload: Object, longest_request: float) -> str:
+    metadata, pause = workload["metadata"], 10 * math.ceil(1.5 * longest_request / 10 + 0.5)
+    patch = [{"op": "add", "path": at, "value": value} for at, value in _operations(workload, pause)]
+    owners = [each for each in metadata.get("ownerReferences", ()) if each.get("controller")]
+    if owners or not patch:
+        # An owner would undo a patch.
+        where = f"{owners[0]['kind']} {owners[0]['name']}" if owners else "its pod template"
+        grace = f"terminationGracePeriodSeconds to {pause + EXIT_SECONDS}"
+        return f"in {where}, set the engine's preStop sleep to {pause} s and {grace}"
+    kind = f"{resource[1]}.{resource[0].rpartition('/')[0]}"
+    command = ["kubectl", "patch", f"{kind}/{metadata['name']}", "-n", metadata["namespace"], "--type=json", "-p"]
+    return f"this rolls the pods and mends it: {shlex.join([*command, json.dumps(patch, separators=(',', ':'))])}"

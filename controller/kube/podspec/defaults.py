@@ -1,0 +1,52 @@
+"""The knobs that vLLM picks where no flag sets them. They depend on the GPU, which a pod's placement may name."""
+
+import re
+from collections.abc import Iterator
+
+from phasetune.controller.kube.podspec.flags import UNCHUNKED
+from phasetune.controller.kube.podspec.launch import Launch, Object
+from phasetune.knobs import Knobs
+
+SMALL, MEDIUM, LARGE = Knobs(2048, 256), Knobs(8192, 1024), Knobs(16384, 1024)
+"""Under 70 GiB or an A100; from 70 GiB; from 160 GiB."""
+_GPUS = {
+    SMALL: r"a100|a800|a10g?|a[34]0|a[456]000|l[24]|l[24]0s?|t4g?|v100|gb10|[345]090|mig|mi210",
+    LARGE: r"g?b[23]00|mi3\d\dx",
+    MEDIUM: r"g?h[128]00|h20",
+}
+# Machine types that do not spell out their GPU: AWS's, Google's and Azure's.
+_MACHINES = {
+    SMALL: r"(ml\.)?(p3|p4d|g4dn|g5|gr?6)[a-z]*(\.|$)|(a2|g2|n1)(-|$)|standard_nd96asr_v4",
+    LARGE: r"(ml\.)?p6|a4x?(-|$)",
+    MEDIUM: r"(ml\.)?(p5|g7e)|(a3|g4)(-|$)",
+}
+_MACHINE_LABELS = ("instance-type", "instance-family", "machine-family")
+
+
+def _required(spec: Object) -> Iterator[tuple[str, str]]:
+    """The node labels that the pod insists on. What it avoids or only prefers says nothing of where it runs."""
+    yield from (spec.get("nodeSelector") or {}).items()
+    affinity = (spec.get("affinity") or {}).get("nodeAffinity") or {}
+    for term in affinity.get("requiredDuringSchedulingIgnoredDuringExecution", {}).get("nodeSelectorTerms", ()):
+        for each in term.get("matchExpressions", ()):
+            yield from ((each["key"], value) for value in each.get("values", ()) if each["operator"] == "In")
+
+
+def _by_label(key: str, value: str) -> Knobs | None:
+    if key.endswith(_MACHINE_LABELS):
+        for knobs, machines in _MACHINES.items():
+            if re.match(machines, value):
+                return knobs
+    words = re.split(r"[^a-z0-9]+", value)
+    return next((knobs for knobs, gpus in _GPUS.items() if any(re.fullmatch(gpus, word) for word in words)), None)
+
+
+def launch_knobs(pod: Object, launch: Launch) -> Knobs:
+    """Of several GPUs that the pod may get, the smallest counts. Where it names none, an H100 is assumed."""
+    found = (_by_label(key, value.lower()) for key, value in _required(pod["spec"]))
+    default = min(filter(None, found), default=MEDIUM)
+    factor = 2 if launch.flags.get("performance-mode") == "throughput" else 1
+    budget, cap = factor * default.token_budget, launch.number("max-num-seqs") or factor * default.batch_cap
+    if length := launch.number("max-model-len"):
+        budget = min(max(budget, length) if launch.flags.keys() & UNCHUNKED else budget, cap * length)
+    return launch.knobs(Knobs(budget, cap))

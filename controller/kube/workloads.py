@@ -1,0 +1,80 @@
+"""Finds what an InferenceSLO's pool names, within that SLO's namespace, from the caches where it can."""
+
+import time
+
+from phasetune.controller.decide.fleet import PoolView
+from phasetune.controller.kube import names, pods
+from phasetune.controller.kube.api import PODS, ApiError, Object, Resource, path
+from phasetune.controller.kube.cache import Caches, pod_with_spec
+from phasetune.controller.kube.startups import Startups
+from phasetune.controller.kube.views import Pod, Workload
+from phasetune.slo import Pool, TargetRef
+
+API_VERSIONS = {"LeaderWorkerSet": "leaderworkerset.x-k8s.io/v1", "Rollout": "argoproj.io/v1alpha1"}
+AUTOSCALERS, EVENTS = ("autoscaling/v2", "horizontalpodautoscalers"), ("v1", "events")
+KNOWN = {("apps/v1", "Deployment"): "deployments", ("apps/v1", "StatefulSet"): "statefulsets"}
+
+
+async def selected_pods(caches: Caches, namespace: str, selector: str) -> list[Object]:
+    return (await caches.of(PODS, namespace, trim=pod_with_spec).synced()).selected(selector)
+
+
+class Follower:
+    """Follows one workload from tick to tick."""
+
+    def __init__(self, caches: Caches, namespace: str, reference: TargetRef, startups: Startups) -> None:
+        self.caches, self.namespace, self.reference, self.startups = caches, namespace, reference, startups
+        self.resource: Resource | None = None
+        self.workload: Workload
+        """As of the last view."""
+        self.scale: Object = {}
+        self._pods: dict[tuple[str, str], Pod] = {}
+
+    @property
+    def selector(self) -> str:
+        """A LeaderWorkerSet's names only its leaders, and workers may serve too."""
+        terms = self.scale.get("status", {}).get("selector", "").split(",")
+        return ",".join(term for term in terms if term != f"{names.LWS_WORKER}=0")
+
+    async def scale_address(self) -> str:
+        return path(await self._resource(), self.namespace, self.reference.name, "scale")
+
+    async def view(self, pool: Pool, older_slo: str | None) -> PoolView:
+        reference = self.reference
+        target = (await self.caches.of(await self._resource(), self.namespace).synced()).named(
+            self.namespace, reference.name
+        )
+        # A subresource cannot be watched, but it has its object's version.
+        if self.scale.get("metadata", {}).get("resourceVersion") != target["metadata"]["resourceVersion"]:
+            self.scale = await self.caches.api.get(await self.scale_address())
+        if not self.selector:
+            raise ApiError(422, f"the scale subresource of {reference.kind} names no pod selector")
+        found = sorted(
+            filter(pods.alive, await selected_pods(self.caches, self.namespace, self.selector)), key=pods.created
+        )
+        versions = {(each["metadata"]["uid"], each["metadata"]["resourceVersion"]): each for each in found}
+        self._pods = {key: self._pods.get(key) or Pod(each) for key, each in versions.items()}
+        autoscalers = list((await self.caches.of(AUTOSCALERS, self.namespace).synced()).all())
+        self.workload = workload = Workload(
+            pool, reference.kind, target, self.scale, list(self._pods.values()), autoscalers, older_slo, time.time()
+        )
+        refusals = await self._refusals() if workload.lacks_pods and reference.kind != "Deployment" else []
+        return workload.view(self.startups.look([pod.item for pod in workload.serving]), refusals)
+
+    async def _refusals(self) -> list[Object]:
+        about = "reason=FailedCreate,involvedObject.kind=StatefulSet"
+        events = (await self.caches.api.get(path(EVENTS, self.namespace), fieldSelector=about))["items"] or ()
+        return sorted((each for each in events if each.get("lastTimestamp")), key=lambda each: each["lastTimestamp"])
+
+    async def _resource(self) -> Resource:
+        if self.resource is None:
+            kind = self.reference.kind
+            version = self.reference.api_version or API_VERSIONS.get(kind, "apps/v1")
+            self.resource = version, KNOWN.get((version, kind)) or await self._plural(version, kind)
+        return self.resource
+
+    async def _plural(self, version: str, kind: str) -> str:
+        for each in (await self.caches.api.get(path((version, ""), None).rstrip("/")))["resources"]:
+            if each["kind"] == kind and "/" not in each["name"] and each["namespaced"]:
+                return str(each["name"])
+        raise ApiError(404, f"{version} has no namespaced kind {kind}; set targetRef.apiVersion")

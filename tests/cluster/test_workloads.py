@@ -1,0 +1,177 @@
+"""Workloads as people write them, under the rules that clusters set."""
+
+import json
+import re
+import shlex
+import subprocess
+from pathlib import Path
+
+import httpx
+import pytest
+import yaml
+
+from phasetune.controller.kube import names, pods
+from phasetune.controller.status import timestamp
+from phasetune.knobs import Knobs
+from phasetune.lab.rig.builders import Metrics, request, serving_metrics
+from phasetune.lab.rig.cluster import deployment, vllm_pod
+from phasetune.lab.rig.processes import PHASETUNE, ROOT, wait_for
+from tests.cluster.service import as_pod, wait_for_webhook
+
+GUARANTEED = {"limits": {"cpu": "8", "memory": "64Gi"}}
+GPU = {"limits": {"nvidia.com/gpu": 1}}
+SHORT_SLEEP = {"preStop": {"exec": {"command": ["/bin/sleep", "1"]}}, "postStart": {"exec": {"command": ["true"]}}}
+GROUP = {"targetRef": {"kind": "LeaderWorkerSet", "name": "vllm"}}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def operator(cluster):
+    cluster.kubectl("apply", "-f", Path(__file__).with_name("leaderworkerset.yaml"))
+    with cluster.operator() as process:
+        wait_for_webhook(cluster)
+        yield process
+
+
+def quota(service, **hard):
+    limits = ",".join(f"{name}={amount}" for name, amount in hard.items())
+    service.kubectl("create", "quota", "q", f"--hard={limits}")
+    wait_for(lambda: service.cluster.get(service.namespace, "quota/q")["status"].get("used"), "the quota")
+
+
+def leader_worker_set(service, template, size=2):
+    """With one group, whose pods are made here in place of its controller."""
+    name = "leaderworkerset.sigs.k8s.io/name"
+    workload = {"apiVersion": "leaderworkerset.x-k8s.io/v1", "kind": "LeaderWorkerSet", "metadata": {"name": "vllm"}}
+    workload["spec"] = {
+        "replicas": 1,
+        "leaderWorkerTemplate": {"size": size, "leaderTemplate": template, "workerTemplate": template},
+    }
+    workload["status"] = {"replicas": 1, "hpaPodSelector": f"{name}=vllm,{names.LWS_WORKER}=0"}
+    members = [as_pod(template, "vllm-0" + f"-{index}" * bool(index)) for index in range(size)]
+    for index, pod in enumerate(members):
+        labels = {name: "vllm", names.LWS_GROUP: "0", names.LWS_WORKER: str(index)}
+        pod["metadata"]["labels"] = template["metadata"]["labels"] | labels
+    service.cluster.apply(service.namespace, workload, *members)
+
+
+@pytest.mark.parametrize(
+    ("resources", "whole", "qos"),
+    [
+        (GUARANTEED, None, "Guaranteed"),
+        (GUARANTEED | {"requests": {"cpu": "1"}}, None, "Burstable"),
+        (GUARANTEED, GUARANTEED, "Guaranteed"),
+    ],
+    ids=["guaranteed", "burstable", "pod-level"],
+)
+def test_a_pod_keeps_its_class_passes_a_quota_on_limits_and_shares_no_token(service, resources, whole, qos):
+    quota(service, **{"limits.cpu": 100, "limits.memory": "1Ti"})
+    pod = as_pod(vllm_pod(resources=resources), "engine")
+    pod["spec"] |= {"resources": whole} if whole else {}
+    service.cluster.apply(service.namespace, pod)
+    (pod,) = service.engines.pods()
+    assert (pod["status"]["qosClass"], len(pods.injected(pod))) == (qos, 3)
+    with_token = [
+        each["name"]
+        for each in pod["spec"]["initContainers"] + pod["spec"]["containers"]
+        if any(mount["name"].startswith("kube-api-access") for mount in each["volumeMounts"])
+    ]
+    assert with_token == ["vllm"]
+
+
+@pytest.mark.parametrize("kind", ["Deployment", "StatefulSet"])
+def test_a_quota_that_keeps_pods_from_being_created_is_named(service, kind):
+    quota(service, **{"requests.nvidia.com/gpu": 1})
+    more = {"podManagementPolicy": "Parallel"} if kind == "StatefulSet" else {}
+    service.cluster.apply(service.namespace, deployment(vllm_pod(resources=GPU), replicas=2, **more) | {"kind": kind})
+    service.slo("Recommend", {"targetRef": {"kind": kind, "name": "vllm"}})
+    assert "requests.nvidia.com/gpu=1" in service.cluster.wait_for_reason(service.namespace, "QuotaExceeded", 20)
+    service.kubectl("scale", f"{kind}/vllm", "--replicas=1")
+    wait_for(lambda: "QuotaExceeded" not in str(service.status()["conditions"]), "it to pass")
+
+
+@pytest.mark.parametrize(
+    ("kind", "lifecycle"), [("Deployment", {}), ("Deployment", SHORT_SLEEP), ("LeaderWorkerSet", SHORT_SLEEP)]
+)
+def test_a_short_drain_prints_a_command_that_mends_it(cluster, service, kind, lifecycle):
+    engine = Metrics()
+    with serving_metrics(lambda: engine.serve([request(output=400)] * 10).text()) as url:
+        template = vllm_pod(None, command=["vllm", "serve", "m", "--por", url.rpartition(":")[2]], lifecycle=lifecycle)
+        template["spec"]["containers"].insert(0, {"name": "proxy", "image": "proxy"})
+        template["spec"]["terminationGracePeriodSeconds"] = 5
+        if kind == "Deployment":
+            cluster.apply(service.namespace, deployment(template))
+        else:
+            leader_worker_set(service, template, size=1)
+        service.on_loopback(wait_for(service.engines.pods, "the pod")[0]["metadata"]["name"])
+        service.slo("Recommend", {"targetRef": {"kind": kind, "name": "vllm"}})
+        service.names("DrainTooShort")
+        assert service.status()["evidence"] == ["metrics"]
+        (message,) = (each["message"] for each in service.status()["conditions"] if each["type"] == "DrainTooShort")
+    cluster.kubectl(*shlex.split(message.partition("kubectl")[2]))
+    spec = cluster.get(service.namespace, f"{kind}/vllm")["spec"]
+    groups = spec.get("leaderWorkerTemplate", {})
+    for template in [groups["leaderTemplate"], groups["workerTemplate"]] if groups else [spec["template"]]:
+        hooks = template["spec"]["containers"][1]["lifecycle"]
+        assert 8 <= hooks["preStop"]["sleep"]["seconds"] < template["spec"]["terminationGracePeriodSeconds"]
+        assert hooks.get("postStart") == lifecycle.get("postStart")
+        cluster.kubectl("create", "--dry-run=server", "-f", "-", given=yaml.dump(as_pod(template, "valid")))
+
+
+def test_workers_that_serve_are_read_and_steered_with_their_leader(service, operator):
+    leader_worker_set(service, vllm_pod(args=["--data-parallel-hybrid-lb"]))
+    assert [len(pods.injected(pod)) for pod in service.engines.pods()] == [3, 3]
+    service.engines.sync()
+    service.slo(pool=GROUP | {"replicas": {"min": 2, "max": 2}})
+    wait_for(lambda: service.cluster.get(service.namespace, "leaderworkerset/vllm")["spec"]["replicas"] == 2, "a group")
+    status = service.status()
+    assert status["pools"][0]["readyReplicas"] == 1
+    state = json.loads(status["state"])
+    state["pools"]["main"]["tuning"]["knobs"] = Knobs(512, 64).to_json()
+    promoted = json.dumps({"status": {"state": json.dumps(state)}})
+    service.kubectl("patch", "inferenceslo/chat", "--subresource=status", "--type=merge", "-p", promoted)
+    wait_for(lambda: service.engines.knobs() == [Knobs(512, 64)] * 2, "the pool's knobs on both")
+    text = httpx.get(f"{operator.url}/metrics", trust_env=False).text
+    (rate,) = re.findall(rf'slo_requests_per_second{{namespace="{service.namespace}".*}} (\S+)', text)
+    assert float(rate) == pytest.approx(2 * service.engines.rate, rel=0.25)
+    assert 'pod="vllm-0-1"' in text
+
+
+def test_a_flap_of_readiness_is_no_start_up(service):
+    service.slo("Observe")
+    service.start(1, ready=0).ticks()
+    (pod,) = service.engines.pods()
+    for status, after in (("True", 40), ("False", 900), ("True", 905)):
+        changed = {"type": "Ready", "status": status, "lastTransitionTime": timestamp(pods.created(pod) + after)}
+        service.engines.set_status(pod["metadata"]["name"], podIP="127.77.99.1", conditions=[changed])
+        service.ticks()
+    assert service.status()["pools"][0]["startupSeconds"] == [40]
+
+
+def test_an_idle_operator_reads_no_workload_and_sees_a_change_at_once(cluster, service):
+    def reads():
+        counted = r'^apiserver_request_total\{.*resource="(?:pods|horizontalpodautoscalers)".*verb="LIST".*\} (\d+)'
+        return sum(map(int, re.findall(counted, cluster.kubectl("get", "--raw", "/metrics"), re.MULTILINE)))
+
+    service.start().slo("Observe")
+    service.ticks()
+    before = reads()
+    service.ticks()
+    assert reads() == before > 0
+    service.kubectl("scale", "deployment/vllm", "--replicas=1")
+    wait_for(lambda: service.status()["pools"][0]["readyReplicas"] == 1, "the change", 10)
+
+
+def test_the_commands_that_phasetune_prints_and_documents_work(cluster, service):
+    service.start().slo("Recommend")
+    service.ticks()
+    export = [PHASETUNE, "export", "chat", "-n", service.namespace, "--kubeconfig", cluster.kubeconfig]
+    (exported,) = yaml.safe_load_all(subprocess.check_output(export, text=True))
+    service.cluster.apply(
+        service.namespace, deployment(vllm_pod(args=exported["args"]), "committed", replicas=exported["replicas"])
+    )
+    texts = cluster.helm("get", "notes", "phasetune", "-n", "system") + (ROOT / "docs/kubernetes.md").read_text()
+    commands = re.findall(r"^ *kubectl ((?!port-forward)[^'\n]*)(?:'([^']*)')?", texts, re.MULTILINE)
+    assert len(commands) > 6
+    for command, given in commands:
+        cluster.kubectl(*shlex.split(command.removesuffix("<<<"), comments=True), "-n", service.namespace, given=given)
+    assert service.replicas() == 12

@@ -1,0 +1,23 @@
+"""Runs in vLLM's environment: what its own parser and defaults make of each command line on standard input."""
+
+import json
+import sys
+
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.entrypoints.cli.serve import ServeSubcommand
+from vllm.usage.usage_lib import UsageContext
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+parser = FlexibleArgumentParser()
+serve = ServeSubcommand().subparser_init(parser.add_subparsers())
+resolved = []
+for words in json.load(sys.stdin):
+    given = parser.parse_args(["serve", *words])
+    given.model = given.model_tag
+    scheduler = (
+        AsyncEngineArgs.from_cli_args(given).create_engine_config(UsageContext.OPENAI_API_SERVER).scheduler_config
+    )
+    budget = scheduler.max_num_scheduled_tokens or scheduler.max_num_batched_tokens
+    resolved.append([budget, scheduler.max_num_seqs, given.port, given.shutdown_timeout, given.disable_log_stats])
+options = {flag: action.option_strings for flag, action in serve._option_string_actions.items()}
+print("\n" + json.dumps({"resolved": resolved, "options": options}))

@@ -1,0 +1,61 @@
+"""A pod's flags are read as vLLM itself reads them."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from phasetune.controller.kube.podspec.defaults import launch_knobs
+from phasetune.controller.kube.podspec.flags import READ, full_name
+from phasetune.controller.kube.podspec.launch import find_launch
+from phasetune.lab.rig.cluster import vllm_pod
+from phasetune.lab.rig.vllm import ENVIRONMENT, VENV
+
+LINES = [
+    "",
+    "--max-num-batched 2k --max_num_se=64 --por 8001",
+    "--performance-mode throughput",
+    "--perf=throughput --max-num-seqs 32",
+    "--performance-mode throughput --max-num-b 512",
+    "--performance-mode interactivity --shut 40 --disable-log-s",
+    "--max-num-seqs 2 --max-model-len 1K",
+    "--no-enable-chunked-prefill --max-model-len 12000",
+    "--disable-chunked-prefill --max-model-len 10k",
+    "--max-num-scheduled-tokens 700 -tp 1",
+]
+
+
+@pytest.fixture(scope="module")
+def vllm():
+    done = subprocess.run(
+        [VENV / "bin/python", Path(__file__).with_name("resolve_flags.py")],
+        input=json.dumps([[str(VENV / "model"), "--enforce-eager", *line.split()] for line in LINES]),
+        env=os.environ | ENVIRONMENT,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+@pytest.mark.parametrize("line", LINES)
+def test_knobs_port_and_timeout_are_those_that_vllm_resolves(vllm, line):
+    pod = vllm_pod(args=line.split())
+    launch = find_launch(pod)
+    knobs = launch_knobs(pod, launch)
+    read = [
+        knobs.token_budget,
+        knobs.batch_cap,
+        launch.port,
+        launch.shutdown_timeout,
+        launch.mentions("disable-log-stats"),
+    ]
+    assert read == vllm["resolved"][LINES.index(line)]
+
+
+def test_each_flag_that_is_read_exists_and_no_other_is_taken_for_it(vllm):
+    taken = {(full_name(flag), (flag, *others)) for flag, others in vllm["options"].items()}
+    assert {name for name, spellings in taken if name in READ and f"--{name}" not in spellings} == set()
+    assert set(READ) <= {name for name, _ in taken}
