@@ -71,7 +71,9 @@ class Engines:
         self.by_name: dict[str, Engine] = {}
 
     def pods(self) -> list[Object]:
-        return sorted(filter(pods.alive, self.cluster.get(self.namespace, "pods", "-l", "app")["items"]), key=pods.created)
+        return sorted(
+            filter(pods.alive, self.cluster.get(self.namespace, "pods", "-l", "app")["items"]), key=pods.created
+        )
 
     def sync(self, most: int = 99) -> None:
         """Starts an engine for each new pod, and hands each its knobs."""
