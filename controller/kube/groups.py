@@ -6,16 +6,21 @@ from dataclasses import replace
 from phasetune.observation import Interval, Observation, merged
 
 
+COUNTS = ("running", "waiting", "deferred")
+"""Gauges that add up. Of any other, the highest stands for all."""
+
+
+def _gauges(own: dict[str, float], other: dict[str, float]) -> dict[str, float]:
+    return own | {name: (sum if name in COUNTS else max)((own.get(name, 0.0), value)) for name, value in other.items()}
+
+
 def _added(own: Interval, other: Observation) -> Interval:
     """The pods are scraped at different moments, so the other's nearest interval counts, at its rate."""
     near = min(other.intervals, key=lambda each: abs((each.end or 0.0) - (own.end or 0.0)))
     share = own.seconds / near.seconds if own.seconds and near.seconds else 1.0
-    gauges, counters = dict(own.gauges), dict(own.counters)
-    for name, value in near.gauges.items():
-        gauges[name] = (sum if name in ("running", "waiting") else max)((gauges.get(name, 0.0), value))
-    for name, grown in near.counters.items():
-        counters[name] = counters.get(name, 0.0) + share * grown
-    return replace(own, gauges=gauges, counters=counters)
+    grown = {name: own.counters.get(name, 0.0) + share * value for name, value in near.counters.items()}
+    opening = _gauges(own.opening, near.opening) if own.opening and near.opening else None
+    return replace(own, gauges=_gauges(own.gauges, near.gauges), counters=own.counters | grown, opening=opening)
 
 
 def as_one(members: Sequence[Observation]) -> Observation:
@@ -36,4 +41,10 @@ def as_one(members: Sequence[Observation]) -> Observation:
         engine=whole.engine and replace(whole.engine, ranks=ranks),
         live=worst if len(lives) == len(members) else None,
         intervals=intervals,
+        ranks={
+            part.name: Observation(intervals=part.intervals, histograms=part.histograms)
+            for each in members
+            for part in each.parts
+        },
+        doubts=tuple(dict.fromkeys(doubt for each in members for doubt in each.doubts)),
     )

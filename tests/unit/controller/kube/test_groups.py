@@ -17,6 +17,7 @@ def test_loads_add_up_although_the_pods_are_scraped_at_different_times():
     whole = as_one([member("a", (10, 20, 30), 10, 3), member("b", (14, 22), 8, 5)])
     assert (whole.name, whole.seconds, whole.rate("arrivals"), whole.engine.ranks) == ("a", 30, 8, 4)
     assert (whole.gauge("running"), whole.gauge("kv_usage")) == ([8] * 3, [0.5] * 3)
+    assert {name: rank.rate("arrivals") for name, rank in whole.ranks.items()} == {"a": 3, "b": 5}
 
 
 def test_a_worker_that_cannot_be_read_or_steered_speaks_for_the_replica():
