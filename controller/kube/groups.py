@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from phasetune.observation import Interval, Observation, merged
 
-
 COUNTS = ("running", "waiting", "deferred")
 """Gauges that add up. Of any other, the highest stands for all."""
 

@@ -6,8 +6,8 @@ from importlib.metadata import packages_distributions
 
 from phasetune.lab.rig.processes import ROOT
 
-# pydantic and opentelemetry-proto each pin one of these, and hand out its types.
-PINNED_BY_OTHERS = ("pydantic_core", "google")
+# pydantic, opentelemetry-proto and FastAPI each pin one of these, and hand out its types.
+PINNED_BY_OTHERS = ("pydantic_core", "google", "starlette")
 
 
 def normal(name):
