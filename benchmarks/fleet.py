@@ -27,7 +27,8 @@ from phasetune.lab.rig.cluster import RIG, TOOLS, Cluster, deployment, vllm_pod
 from phasetune.lab.rig.kubelet import Engine
 from phasetune.lab.rig.processes import Process, wait_for
 
-SLOS, REPLICAS, NAMESPACES, SECONDS = 200, 20, 20, 120
+SLOS, REPLICAS, NAMESPACES = 200, 20, 20
+START_SECONDS = 60
 
 
 def namespace_of(slo: int) -> str:
@@ -85,7 +86,7 @@ def total_usage(operator: Process) -> tuple[float, float]:
     return sum(cpu for cpu, _ in each), sum(megabytes for _, megabytes in each)
 
 
-def watch(cluster: Cluster) -> None:
+def watch(cluster: Cluster, seconds: float) -> None:
     with cluster.operator() as operator:
 
         def look() -> tuple[str, dict[str, float]]:
@@ -96,12 +97,12 @@ def watch(cluster: Cluster) -> None:
             return text, {slo: float(at) for slo, at in stamps}
 
         started = time.monotonic()
-        while len(last := look()[1]) < SLOS and time.monotonic() - started < SECONDS / 2:
+        while len(last := look()[1]) < SLOS and time.monotonic() - started < START_SECONDS:
             time.sleep(5)
         print(f"{len(last)} SLOs had their first tick within {time.monotonic() - started:.0f} s")
         peak, ticks, gaps = 0.0, [], []
         began, (cpu, _), read = time.monotonic(), total_usage(operator), reads(cluster)
-        while time.monotonic() - began < SECONDS:
+        while time.monotonic() - began < seconds:
             time.sleep(5)
             (text, now), peak = look(), max(peak, total_usage(operator)[1])
             ticks += map(float, re.findall(r"^phasetune_slo_tick_seconds\{.*\} (\S+)", text, re.MULTILINE))
@@ -118,7 +119,7 @@ def watch(cluster: Cluster) -> None:
         print(f"load average {os.getloadavg()[0]:.1f}; the operator's log ends:\n{operator.log.read_text()[-600:]}")
 
 
-async def main(cluster: Cluster, mode: str) -> None:
+async def main(cluster: Cluster, mode: str, seconds: float) -> None:
     for number in range(NAMESPACES):
         cluster.kubectl("create", "namespace", namespace_of(number))
     wait_for(lambda: cluster.get(namespace_of(-1), "serviceaccounts")["items"], "the service accounts")
@@ -136,13 +137,14 @@ async def main(cluster: Cluster, mode: str) -> None:
             documents.append(json.loads(slo_text(name=name, mode=mode, pools=pools)))
         cluster.apply(namespace_of(first), *documents)
     with ThreadPoolExecutor(1) as thread:
-        await asyncio.get_running_loop().run_in_executor(thread, watch, cluster)
+        await asyncio.get_running_loop().run_in_executor(thread, watch, cluster, seconds)
     await runner.cleanup()
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mode", default="Recommend", choices=["Observe", "Recommend"])
+    parser.add_argument("--seconds", type=float, default=120, help="To measure for, after the first round of ticks.")
     parser.add_argument("--checkout", type=Path, help="Run the chart and .venv of this checkout, such as a release's.")
     flags = parser.parse_args()
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
@@ -152,6 +154,6 @@ if __name__ == "__main__":
             made = Cluster(TOOLS / "kubeconfig", Path(folder))
             if flags.checkout:
                 made.chart, made.program = flags.checkout / "helm", str(flags.checkout / ".venv/bin/phasetune")
-            asyncio.run(main(made, flags.mode))
+            asyncio.run(main(made, flags.mode, flags.seconds))
     finally:
         subprocess.run([RIG / "control-plane", "down", TOOLS], check=True)
