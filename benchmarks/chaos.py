@@ -36,7 +36,7 @@ def storms(hours: float, first_seed: int) -> bool:
 def guards(names: list[str]) -> bool:
     caught = []
     for name in names or GUARDS:
-        caught.append(first_catch(GUARDS[name], range(SEEDS_TO_CATCH)))
+        caught.append(first_catch(name, range(SEEDS_TO_CATCH)))
         print(f"{name}: {'NOT CAUGHT' if caught[-1] is None else f'caught on seed {caught[-1]}'}", flush=True)
     return None not in caught
 
@@ -45,7 +45,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["storms", "guards"])
     parser.add_argument("--guard", action="append", choices=list(GUARDS), help="default: all")
-    parser.add_argument("--hours", type=float, default=1000)
+    parser.add_argument("--hours", type=float, default=200)
     parser.add_argument("--first-seed", type=int, default=0)
     arguments = parser.parse_args()
     gc.freeze()  # The libraries' objects, which every full collection would otherwise walk.

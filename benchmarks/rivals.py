@@ -1,16 +1,20 @@
-"""The rivals' and the oracle's runs, kept on disk: they take most of the time, and no controller change moves them."""
+"""The rivals' runs, kept on disk as no change of the controller moves them, and the one threshold to deploy."""
 
-import argparse
 import hashlib
 import pickle
-import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 from pathlib import Path
+from statistics import median
 from typing import TypeVar
 
-from benchmarks.scenarios import scenarios
+from benchmarks.scenarios import DAY, scenarios
 from phasetune.lab.bench.contest import Contest, Entry
+from phasetune.lab.bench.rivals import rivals
 from phasetune.lab.bench.scenarios import SLOS
+from phasetune.lab.bench.trials import ENOUGH, Arena
+from phasetune.lab.fleet import Result
 from phasetune.lab.rig.processes import ROOT
 
 RESTS_ON = [
@@ -18,6 +22,7 @@ RESTS_ON = [
     *(f"lab/{name}.py" for name in ("fleet", "gpus", "pool", "router", "traffic")),
     *(f"lab/bench/{name}.py" for name in ("hindsight", "rivals", "scenarios", "trials")),
 ]
+RULES = rivals(split=True)
 T = TypeVar("T")
 
 
@@ -51,18 +56,33 @@ def _prepared(name: str, slo: str) -> Contest:
     return kept(KEPT / f"{name}.{slo}.pickle", lambda: Contest.prepare(scenarios()[name], slo))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("scenarios", nargs="*", help="default: all")
-    parser.add_argument("--seeds", type=int, default=5)
-    arguments = parser.parse_args()
-    for seed in range(arguments.seeds):
-        for name in arguments.scenarios or scenarios():
-            for slo in SLOS:
-                began = time.monotonic()
-                in_hindsight(name, slo, seed)
-                print(f"{name}, {slo}, seed {seed}: {time.monotonic() - began:.0f} s", flush=True)
+def with_threshold(name: str, slo: str, seed: int, rival: str, threshold: float) -> Result:
+    def run() -> Result:
+        contest = in_hindsight(name, slo, seed)[0]
+        return contest.ruled(_arena(name, slo, seed), "tuned", RULES[rival], threshold)
+
+    return kept(KEPT / f"{name}.{slo}.{seed}.{rival}.{threshold}.pickle", run)
+
+
+@lru_cache(1)
+def _arena(name: str, slo: str, seed: int) -> Arena:
+    return _prepared(name, slo).arena(seed)
+
+
+def thresholds(seeds: int = 5) -> None:
+    """For each rule, the rows that it attains with each threshold. One attains if a bolder one did in hindsight."""
+    rows = [(name, slo) for name, each in scenarios().items() if each.foreseeable for slo in SLOS]
+    boldest: dict[str, list[float]] = defaultdict(list)
+    for name, slo in rows:
+        entries = [each for seed in range(1 if name == DAY else seeds) for each in in_hindsight(name, slo, seed)[1]]
+        for rival in rivals(scenarios()[name].split):
+            own = [each for each in entries if each.policy == rival]
+            boldest[rival].append(median(e.details["threshold"] * (e.result.attainment >= ENOUGH) for e in own))
+    for rival, found in boldest.items():
+        attained = {threshold: sum(each >= threshold for each in found) for threshold in RULES[rival].thresholds}
+        best = max(attained, key=lambda threshold: (attained[threshold], threshold))
+        print(f"{rival}: {best:g} attains in {attained[best]} of {len(found)} rows; all: {attained}")
 
 
 if __name__ == "__main__":
-    main()
+    thresholds()

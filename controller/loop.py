@@ -8,11 +8,11 @@ from typing import Protocol
 
 from phasetune.controller.decide.assess import Assessment, assess
 from phasetune.controller.decide.fleet import Action, Fleet, SetReplicas, Trouble
-from phasetune.controller.decide.knobs import trial_seconds
-from phasetune.controller.decide.orders import StudyOrder
+from phasetune.controller.decide.knobs.due import StudyRequest
+from phasetune.controller.decide.knobs.study import run_study
+from phasetune.controller.decide.knobs.trial import trial_seconds
 from phasetune.controller.decide.situation import RECENT_SECONDS
 from phasetune.controller.decide.state import State, Study
-from phasetune.controller.decide.study import run_study
 from phasetune.controller.decide.tick import Inputs, Outcome, decide, stand_down
 from phasetune.errors import InputError
 from phasetune.observation import Observation
@@ -51,7 +51,7 @@ class Loop:
         self.target, self.state, self.clock, self.executor = target, state, clock, executor
         self.report: Report | None = None
         self._assessed: tuple[float, Spec, Assessment] | None = None
-        self._studies: dict[str, tuple[StudyOrder, Future[Study]]] = {}
+        self._studies: dict[str, tuple[StudyRequest, Future[Study]]] = {}
         self._failed_actions: list[Trouble] = []
         self._unscaled: frozenset[str] = frozenset()
 
@@ -71,10 +71,10 @@ class Loop:
         outcome = replace(outcome, troubles=outcome.troubles + self._failed_actions)
         report = Report(now, spec, fleet, inputs.assessment, outcome, self.clock() - began)
         await self._carry_out(report)
-        for order in outcome.studies:
-            if order.pool.name not in self._studies:
-                observations = await self.target.read(order.replicas, order.seconds, True)
-                self._studies[order.pool.name] = order, self.executor.submit(run_study, order, observations)
+        for request in outcome.studies:
+            if request.pool.name not in self._studies:
+                observations = await self.target.read(request.replicas, request.seconds, True)
+                self._studies[request.pool.name] = request, self.executor.submit(run_study, request, observations)
         return report
 
     async def stop(self) -> Report | None:
@@ -118,13 +118,13 @@ class Loop:
         self._assessed = self.clock(), spec, assess(spec, fleet, window)
         return self._assessed[2]
 
-    def _finished_studies(self) -> dict[str, tuple[StudyOrder, Study | str]]:
-        finished: dict[str, tuple[StudyOrder, Study | str]] = {}
-        for name, (order, future) in list(self._studies.items()):
+    def _finished_studies(self) -> dict[str, tuple[StudyRequest, Study | str]]:
+        finished: dict[str, tuple[StudyRequest, Study | str]] = {}
+        for name, (request, future) in list(self._studies.items()):
             if future.done():
                 del self._studies[name]
                 error = future.exception()
                 if error and not isinstance(error, InputError):
                     logger.error("the study of pool %s failed", name, exc_info=error)
-                finished[name] = order, future.result() if error is None else str(error) or repr(error)
+                finished[name] = request, future.result() if error is None else str(error) or repr(error)
         return finished

@@ -55,6 +55,11 @@ def _pool(report: Report, pool: Pool) -> Document:
         "wantedReplicas": state.scaling.wanted if advising else None,
         "recommendedReplicas": state.scaling.advised or state.scaling.wanted if advising else None,
         "uncappedReplicas": state.scaling.uncapped if advising else None,
+        "sizing": [
+            {"stage": name, "value": float(f"{value:.4g}"), "reason": reason[:240] or "none applies"}
+            for name, value, reason in report.outcome.sizing.get(pool.name, ())
+        ]
+        or None,
         "inForce": in_force.to_json() if in_force else None,
         "recommended": advice.to_json() if advising and study and (advice := state.advice or in_force) else None,
         "trial": {"replica": state.trial.replica, **state.trial.knobs.to_json()} if state.trial else None,

@@ -153,7 +153,9 @@ class Control:
 
     def _recognise(self) -> None:
         scheduler = self.scheduler
-        self.rank = getattr(scheduler.parallel_config, "data_parallel_rank", 0)
+        parallel = scheduler.parallel_config
+        # vLLM resets the rank of a dense model's engines to 0, and keeps it in the index.
+        self.rank = getattr(parallel, "data_parallel_index", getattr(parallel, "data_parallel_rank", 0))
         launch = (scheduler.max_num_scheduled_tokens, getattr(scheduler, self.cap_name))
         if not all(type(value) is int and value > 0 for value in launch):
             raise TypeError(f"its budget and cap are {launch!r}")

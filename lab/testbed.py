@@ -1,47 +1,75 @@
-"""The real loop on an emulated fleet that a test can disturb."""
+"""The real loop on an emulated fleet that a test or a benchmark can disturb."""
 
 import asyncio
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any, Self
 
 import numpy as np
 
-from phasetune.controller.decide.state import State
-from phasetune.controller.loop import Loop
+from phasetune.controller.decide.fleet import Action, Fleet, Pause, SetReplicas
+from phasetune.controller.decide.state import PoolState, State
+from phasetune.controller.loop import Loop, Report
+from phasetune.knobs import Knobs
 from phasetune.lab import traffic
 from phasetune.lab.fleet import EmulatedFleet
 from phasetune.lab.gpus import smooth_gpu
 from phasetune.lab.pool import DEFAULT_KNOBS
 from phasetune.lab.target import AtOnce, LabTarget
-from phasetune.tuner.twin.simulate import one_pool
+from phasetune.observation import Observation
+from phasetune.slo import Spec
+from phasetune.tuner.twin.simulate import Layout, one_pool
+from phasetune.tuner.twin.workload import Floats, Workload
+
+Rate = float | Callable[[Floats], Any]
 
 
 class Bench(LabTarget):
-    """A lab whose view and telemetry a test can bend."""
+    report: Report
 
-    def __init__(self, slo, replicas=1, rate=5.0, minutes=30, layout=None, lengths=(traffic.CHAT,), seed=0, load=None):
+    def __init__(
+        self,
+        slo: Spec,
+        replicas: int = 1,
+        rate: Rate = 5.0,
+        minutes: float = 30,
+        layout: Layout | None = None,
+        lengths: Sequence[traffic.Lengths] = (traffic.CHAT,),
+        seed: int = 0,
+        load: Workload | None = None,
+    ) -> None:
         rng = np.random.default_rng(seed)
         arrival = traffic.arrivals(rate if callable(rate) else lambda time: np.full_like(time, rate), minutes * 60, rng)
-        layout = layout or one_pool(DEFAULT_KNOBS, replicas)
         load = load or traffic.generated(arrival, rng, *lengths)
+        layout = layout or one_pool(DEFAULT_KNOBS, replicas)
         super().__init__(EmulatedFleet(load, smooth_gpu(), layout, detailed=True), slo)
-        self.spec, self.view, self.pause, self.bend, self.actions = slo, {}, None, lambda observation: observation, []
-        self.loop, self.pool = Loop(self, State(), self.clock, AtOnce()), self.emulated.front
+        self.spec, self.pool, self.loop = slo, self.emulated.front, Loop(self, State(), self.clock, AtOnce())
+        self.actions: list[Action] = []
+        self.pause: Pause | None = None
+        self.view: dict[str, Any] = {}
+        """Overrides in what the loop is shown of each pool."""
+        self.bend: Callable[[Observation], Observation] = lambda observation: observation
+        self.pods_come = True
 
-    async def fleet(self, slo):
-        fleet = await super().fleet(slo)
-        return replace(
-            fleet, pause=self.pause, pools={name: replace(view, **self.view) for name, view in fleet.pools.items()}
-        )
+    async def fleet(self, spec: Spec) -> Fleet:
+        views = (await super().fleet(spec)).pools
+        return Fleet({name: replace(view, **self.view) for name, view in views.items()}, self.pause)
 
-    async def read(self, *arguments):
-        return list(map(self.bend, await super().read(*arguments)))
+    async def read(self, replicas: Sequence[str], seconds: float, detail: bool) -> list[Observation]:
+        return list(map(self.bend, await super().read(replicas, seconds, detail)))
 
-    async def act(self, action):
+    async def act(self, action: Action) -> None:
         self.actions.append(action)
-        await super().act(action)
+        if isinstance(action, SetReplicas) and not self.pods_come:
+            self.pools[action.pool].scale(action.replicas, startup=math.inf)
+        else:
+            await super().act(action)
 
-    def run(self, minutes, until=None):
-        async def ticks():
+    def run(self, minutes: float, until: str | None = None) -> Self:
+        """Stops early once a decision of the kind `until` has been made."""
+
+        async def ticks() -> None:
             for _ in range(round(minutes * 4)):
                 self.emulated.run()
                 self.report = await self.loop.tick(self.spec)
@@ -52,17 +80,26 @@ class Bench(LabTarget):
         return self
 
     @property
-    def kinds(self):
+    def state(self) -> PoolState:
+        return self.loop.state.pools[self.spec.pools[0].name]
+
+    @property
+    def kinds(self) -> list[str]:
         return [decision.kind for decision in self.decisions]
 
     @property
-    def troubles(self):
+    def troubles(self) -> dict[str, str]:
         return dict(self.report.outcome.troubles)
 
     @property
-    def replicas(self):
+    def replicas(self) -> int:
         return len(self.pool.wanted)
 
     @property
-    def knobs(self):
+    def counts(self) -> list[int]:
+        """All that were asked for, in turn."""
+        return [action.replicas for action in self.actions if isinstance(action, SetReplicas)]
+
+    @property
+    def knobs(self) -> set[Knobs]:
         return {self.pool.in_force(pod) for pod in self.pool.wanted}

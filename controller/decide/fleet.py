@@ -14,6 +14,14 @@ class Trouble(NamedTuple):
     message: str
 
 
+class Stage(NamedTuple):
+    """One step on the way to a replica count. Loads are in seconds of GPU work a second."""
+
+    name: Literal["demand", "forecast", "capacity", "stabilise", "limit"]
+    value: float
+    reason: str
+
+
 class Drain(NamedTuple):
     """How a pod is stopped, in seconds."""
 
@@ -45,6 +53,7 @@ class Replica:
 @dataclass(frozen=True)
 class PoolView:
     replicas: tuple[Replica, ...] = ()
+    """The oldest first."""
     desired: int = 0
     """How many are asked for, starting ones included."""
     identity: str = ""

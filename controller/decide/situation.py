@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -12,13 +12,16 @@ from typing import Any
 from phasetune.analysis.pairs import Service
 from phasetune.analysis.verdict import HUNG_SECONDS, Verdict, hung_seconds, judge
 from phasetune.controller.decide.fleet import Pause, PoolView, Replica, Trouble
-from phasetune.controller.decide.state import Decision, Kind
+from phasetune.controller.decide.state import Decision, Kind, Study
 from phasetune.knobs import Knobs, LiveStatus
 from phasetune.observation import Observation
 from phasetune.slo import Objective, Pool, Role, Spec
 
 RECENT_SECONDS = 60.0
 MIN_SEEN_SECONDS = 10.0
+JUST_STARTED = Trouble("MissingData", "no ready replica has been watched for long enough yet")
+DEFAULT_MAX_REPLICAS = 16
+"""Where the SLO limits neither replicas nor GPUs."""
 # In a pair, the hand-over is granted at least the first share of TTFT and at most the second.
 HANDOVER_SHARE = (0.2, 0.5)
 PREFILL_SHARE_OF_E2E = 0.15
@@ -46,6 +49,21 @@ def pool_objectives(spec: Spec, role: Role, handover_seconds: float) -> tuple[Ob
     return tuple(kept) or (Objective("queue", 0.95, 2.0),)
 
 
+def context_tokens(engines: Sequence[Observation]) -> float:
+    """What the KV cache holds for a running request, or zero.
+
+    Mean lengths do not tell it: a mix of long prompts and long answers reads far less than requests that are both.
+    """
+    gauges = [
+        (interval.gauges["kv_usage"] * each.engine.kv_tokens, interval.gauges["running"])
+        for each in engines
+        if each.engine and each.engine.kv_tokens
+        for interval in each.intervals
+        if interval.gauges.get("kv_usage") and interval.gauges.get("running")
+    ]
+    return round(sum(tokens for tokens, _ in gauges) / sum(count for _, count in gauges)) if gauges else 0.0
+
+
 @dataclass(frozen=True)
 class Situation:
     spec: Spec
@@ -70,6 +88,15 @@ class Situation:
         return {name: each for name, each in found.items() if each and not each.problem}
 
     @cached_property
+    def watched_seconds(self) -> float:
+        return max((each.seconds for each in self.seen.values()), default=0.0)
+
+    @cached_property
+    def waiting(self) -> float:
+        """Requests in the engines' queues."""
+        return sum(waits[-1] for each in self.seen.values() if (waits := each.gauge("waiting")))
+
+    @cached_property
     def hung(self) -> list[str]:
         return [name for name, each in self.seen.items() if hung_seconds(each) >= HUNG_SECONDS]
 
@@ -84,9 +111,7 @@ class Situation:
                 return Trouble("MissingData", f"{replica.name} does not export its token counters")
         if self.hung:
             return Trouble("EngineHung", f"{self.hung[0]} holds requests and produces no tokens")
-        if not any(each.seconds >= MIN_SEEN_SECONDS for each in self.seen.values()):
-            return Trouble("MissingData", "no ready replica has been watched for long enough yet")
-        return None
+        return JUST_STARTED if self.watched_seconds < MIN_SEEN_SECONDS else None
 
     @cached_property
     def keeps_replicas(self) -> Trouble | None:
@@ -117,6 +142,12 @@ class Situation:
     def verdict(self) -> Verdict:
         return judge(self.objectives, self.service)
 
+    @cached_property
+    def latency_ratios(self) -> dict[str, float]:
+        """By phase, the worst that was measured over its target."""
+        checks = [each for each in self.verdict.checks if each.estimate and each.estimate.value]
+        return dict(sorted((c.objective.phase, c.estimate.value / c.objective.target) for c in checks if c.estimate))
+
     def live(self, name: str) -> LiveStatus | None:
         status = self.seen[name].live if name in self.seen else None
         return status if status and status.active else None
@@ -142,8 +173,22 @@ class Situation:
         return self.view.scalable and "replicas" in self.pool.manage
 
     @property
+    def replica_bounds(self) -> tuple[int, int]:
+        most = self.spec.gpus.max
+        default = most // self.view.gpus_per_replica if most else max(DEFAULT_MAX_REPLICAS, self.view.desired)
+        return self.pool.replicas.bounds(1, max(1, default))
+
+    @property
     def goal(self) -> str:
-        asked = (self.spec.objectives.all(), self.spec.headroom, self.pool.token_budget, self.pool.batch_cap)
+        """A digest of all in the SLO that a study depends on."""
+        return self._digest(None)
+
+    def answered_by(self, study: Study) -> bool:
+        """Studies from state of version 1 have the headroom in their digest."""
+        return study.goal in (self.goal, self._digest(self.spec.headroom))
+
+    def _digest(self, headroom: float | None) -> str:
+        asked = (self.spec.objectives.all(), headroom, self.pool.token_budget, self.pool.batch_cap)
         return hashlib.sha256(repr(asked).encode()).hexdigest()[:12]
 
 

@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, PlainSerializer, ValidationError
 from phasetune.errors import InputError, first_problem
 from phasetune.knobs import Knobs
 from phasetune.stored import Stored
+from phasetune.tuner.cost.step import StepCost
 from phasetune.tuner.profile import Profile
 
 
@@ -66,7 +67,7 @@ class Study(Stored):
     confirmed: bool = False
     """The study before it found a gain in the same direction."""
     doubted: bool = False
-    """The study after it did not fit, and was set aside: a few very long requests cause one misfit by chance."""
+    """The study after it was far worse or did not fit, and was set aside: a few very long requests cause one such."""
     weight: int = 0
     """Requests behind the capacities, those of earlier studies included as they fade."""
     scatter: float = 0.0
@@ -114,31 +115,47 @@ class Demand(NamedTuple):
     context_tokens: float = 0.0
     """What the KV cache holds for a running request. Zero where that is not known."""
 
+    def work(self, cost: StepCost) -> float:
+        """The GPU time that one average request adds to the steps it is in."""
+        context = self.context_tokens or self.prompt_tokens + self.output_tokens / 2
+        return float(cost.request_seconds(self.prompt_tokens, self.cached_tokens, self.output_tokens, context))
+
+    def load(self, cost: StepCost) -> float:
+        return self.rate * self.work(cost)
+
+
+class Capacity(Stored):
+    cost: StepCost | None = None
+    twin: float | None = None
+    """The cost and the capacity of the last twin that fitted."""
+    correction: float = 0.0
+    """Without a twin, the capacity itself."""
+    missed_at: float = 0.0
+    """The last minute that missed the SLO for a reason that more replicas cure."""
+
+    @property
+    def carried(self) -> float:
+        return self.correction * (1.0 if self.twin is None else self.twin)
+
+
+class Recommendation(NamedTuple):
+    time: float
+    replicas: float
+
 
 class Scaling(Stored):
     demand: tuple[Demand, ...] = ()
-    breached_since: float | None = None
-    missed: float = 0.0
-    """The share of the last hour or so in which the SLO was narrowly broken."""
-    calm_since: float | None = None
-    """Since when every objective has been met with much room."""
-    changed_at: float = 0.0
-    floor: int = 0
-    floor_until: float = 0.0
-    floor_load: float = 0.0
-    """A count that a breach showed to be needed, and at what load."""
+    capacity: Capacity = Capacity()
+    window: tuple[Recommendation, ...] = ()
     ready: int = 0
-    grew_at: float = 0.0
-    """When the number of ready replicas last rose."""
+    ready_changed_at: float = 0.0
+    short_since: float | None = None
+    """Since when replicas have been missing, with none coming."""
+    changed_at: float = 0.0
     seen: int | None = None
     asked: int | None = None
     """Since the last tick."""
     acted_at: float = 0.0
-    raised_at: float = 0.0
-    equivalent: int = 0
-    """After a promotion: the count that carries as much as the pool did before it."""
-    wary_until: float = 0.0
-    """A scale-down had to be taken back, so the next one needs more room."""
     replaced: int | None = None
     """The count before phasetune's last change."""
     manual_floor: int = 0
@@ -166,7 +183,7 @@ class PoolState(Stored):
 
 
 class State(Stored):
-    version: Literal[1] = 1
+    version: Literal[2] = 2
     pools: dict[str, PoolState] = Field(default_factory=dict)
     decisions: tuple[Decision, ...] = ()
     """The newest few."""
@@ -174,8 +191,42 @@ class State(Stored):
     """By topic, the gist of the last decision, so that an unchanged one is not logged on every tick."""
 
 
+class _ScalingV1(Scaling):
+    floor: int = 0
+    floor_until: float = 0.0
+
+
+class _PoolStateV1(PoolState):
+    scaling: _ScalingV1 = _ScalingV1()
+
+
+class _StateV1(Stored):
+    version: Literal[1] = 1
+    pools: dict[str, _PoolStateV1] = Field(default_factory=dict)
+    decisions: tuple[Decision, ...] = ()
+    said: dict[str, str] = Field(default_factory=dict)
+
+    def migrated(self) -> State:
+        """Demand was sampled four times as often, which the forecast takes as it is. A breach's count is kept."""
+        pools = {}
+        for name, pool in self.pools.items():
+            old = pool.scaling
+            scaling = Scaling(**{field: getattr(old, field) for field in Scaling.model_fields})
+            latest = old.demand[-1].time if old.demand else old.changed_at
+            if old.floor_until > latest:
+                scaling = scaling.but(window=(Recommendation(latest, old.floor),))
+            pools[name] = PoolState(**dict(pool) | {"scaling": scaling})
+        return State(pools=pools, decisions=self.decisions, said=self.said)
+
+
+class _Versioned(Stored):
+    version: int = 1
+
+
 def parse_state(text: str, source: str) -> State:
     try:
+        if _Versioned.model_validate_json(text).version == 1:
+            return _StateV1.model_validate_json(text).migrated()
         return State.model_validate_json(text)
     except ValidationError as error:
-        raise InputError(f"{source}: not controller state of version 1 ({first_problem(error)})") from None
+        raise InputError(f"{source}: not controller state of version 1 or 2 ({first_problem(error)})") from None

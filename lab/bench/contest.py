@@ -15,11 +15,13 @@ from phasetune.lab.bench.scenarios import Scenario
 from phasetune.lab.bench.trials import Arena, Counts
 from phasetune.lab.fleet import EmulatedFleet, Result
 from phasetune.lab.pool import DEFAULT_KNOBS
-from phasetune.lab.target import run_loop
+from phasetune.lab.target import EPOCH, run_loop
 from phasetune.slo import Objective, Spec
 from phasetune.units import format_percentile
 
 OPENING_SECONDS = 300.0
+DEPLOYED = "-deployed"
+"""The end of such a policy's name."""
 
 
 @dataclass(frozen=True)
@@ -87,8 +89,19 @@ class Contest:
             entries.append(entry(name, label, result, {"threshold": threshold, **knobs.to_json()}))
         return entries
 
+    def as_deployed(self, arena: Arena) -> list[Entry]:
+        """Each rule on tuned knobs, with the one threshold that it has for all traffic."""
+        entry = partial(Entry, self.scenario.name, self.slo, arena.seed)
+        return [
+            entry(
+                name + DEPLOYED, "tuned", self.ruled(arena, "tuned", rule, rule.deployed), {"threshold": rule.deployed}
+            )
+            for name, rule in rivals(self.scenario.split).items()
+        ]
+
     def others(self, arena: Arena) -> list[Entry]:
         entries = [each for label in ("tuned", "default") for each in self.in_hindsight(arena, label)]
+        entries += self.as_deployed(arena)
         planned = oracle(arena, self.tuned, self._peak(arena, "tuned"))
         # Knowing the future, it can also do whatever a rival did.
         best = min([planned, *(each.result for each in entries)], key=merit)
@@ -114,11 +127,14 @@ class Contest:
         )
         for pod in fleet.front.pods if label == "tuned" else ():
             fleet.front.steer(pod, self.tuned)
-        kinds = [each.kind for each in run_loop(fleet, lambda now: chosen, lambda report: self.scenario.disturb(fleet))]
+        decisions = run_loop(fleet, lambda now: chosen, lambda report: self.scenario.disturb(fleet))
+        kinds = [each.kind for each in decisions]
         counts = {
             "trials": kinds.count("trial"),
             "promotions": kinds.count("promote"),
             "scalings": kinds.count("scale"),
+            "scaledAt": [each.time - EPOCH for each in decisions if each.kind == "scale"],
+            "foreseeable": self.scenario.foreseeable,
         }
         return Entry(
             self.scenario.name, self.slo, arena.seed, "phasetune", label, fleet.result(self.objectives), counts

@@ -3,15 +3,23 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from math import inf
-from statistics import fmean, median
+from statistics import fmean, geometric_mean, median
 from typing import Any, TypeVar
 
 from phasetune.dashboards.pages import render
 from phasetune.dashboards.plots import Plot, Series
-from phasetune.lab.bench.contest import Entry
+from phasetune.lab.bench.contest import DEPLOYED, Entry
 from phasetune.lab.bench.trials import ENOUGH
 
-CAVEAT = "The GPUs are emulated, and the rivals are re-implemented rules, each with its threshold picked in hindsight."
+CAVEAT = (
+    "The GPUs are emulated, and the rivals are re-implemented rules. Each has its threshold picked in hindsight for "
+    "the very run, or, as deployed, one threshold for all traffic."
+)
+AGAINST = {
+    "overRival": "the cheapest rival in hindsight",
+    "overDeployed": "the best rival as deployed",
+    "overOracle": "the oracle",
+}
 K = TypeVar("K", bound=Hashable)
 
 
@@ -31,41 +39,66 @@ def _cheapest_rival(entries: Sequence[Entry], knobs: str) -> Entry | None:
     return min(rivals, key=lambda entry: entry.result.gpu_hours, default=None)
 
 
-def comparisons(entries: Sequence[Entry]) -> Iterator[dict[str, Any]]:
-    """phasetune's GPU-hours over the cheapest rival's and the oracle's: medians over seeds, by scenario."""
+def best_deployed(entries: Sequence[Entry]) -> str | None:
+    """The rule that attains enough most often, and of equals the cheapest."""
+    rules = _grouped([each for each in entries if each.policy.endswith(DEPLOYED)], lambda e: e.policy)
+
+    def rank(policy: str) -> tuple[int, float]:
+        results = [each.result for each in rules[policy]]
+        return -sum(each.attainment >= ENOUGH for each in results), geometric_mean(each.gpu_hours for each in results)
+
+    return min(rules, key=rank, default=None)
+
+
+def _pairs(entries: Sequence[Entry]) -> Iterator[tuple[list[Entry], dict[str, list[tuple[Entry, Entry]]]]]:
+    """For each row: phasetune's runs, and by comparison those that have a counterpart, each with it."""
+    runs, deployed = _grouped(entries, lambda e: (e.scenario, e.slo, e.seed)), best_deployed(entries)
     own = [entry for entry in entries if entry.policy == "phasetune"]
-    runs = _grouped(entries, lambda e: (e.scenario, e.slo, e.seed))
-    for (scenario, slo, knobs), seeds in _grouped(own, lambda e: (e.scenario, e.slo, e.knobs)).items():
-        peers = [runs[scenario, slo, entry.seed] for entry in seeds]
-        rivals = [
-            (entry, rival) for entry, run in zip(seeds, peers, strict=True) if (rival := _cheapest_rival(run, knobs))
-        ]
-        oracles = [next(each for each in run if each.policy == "oracle") for run in peers]
-        yield {
-            "scenario": scenario,
-            "slo": slo,
-            "knobs": knobs,
-            "attainment": median(entry.result.attainment for entry in seeds),
-            "overRival": median(e.result.gpu_hours / r.result.gpu_hours for e, r in rivals) if rivals else None,
-            "overOracle": median(e.result.gpu_hours / o.result.gpu_hours for e, o in zip(seeds, oracles, strict=True)),
-        }
+    for seeds in _grouped(own, lambda e: (e.scenario, e.slo, e.knobs)).values():
+        pairs: dict[str, list[tuple[Entry, Entry]]] = {name: [] for name in AGAINST}
+        for entry in seeds:
+            run = runs[entry.scenario, entry.slo, entry.seed]
+            tuned = {each.policy: each for each in run if each.knobs == "tuned"}
+            others = _cheapest_rival(run, entry.knobs), tuned.get(deployed or ""), tuned.get("oracle")
+            for name, other in zip(AGAINST, others, strict=True):
+                pairs[name] += [(entry, other)] if other else []
+        yield seeds, pairs
+
+
+def _over(pairs: Sequence[tuple[Entry, Entry]], missed: float | None) -> float | None:
+    """The median of phasetune's GPU-hours over the other's. A run that misses its SLO counts as `missed`."""
+    ratios = [
+        missed if missed and own.result.attainment < ENOUGH else own.result.gpu_hours / other.result.gpu_hours
+        for own, other in pairs
+    ]
+    return median(ratios) if ratios else None
+
+
+def comparisons(entries: Sequence[Entry], missed: float | None = None) -> Iterator[dict[str, Any]]:
+    """Medians over seeds, by scenario, SLO and the knobs that phasetune starts from."""
+    for seeds, pairs in _pairs(entries):
+        first, attainment = seeds[0], median(entry.result.attainment for entry in seeds)
+        row = {"scenario": first.scenario, "slo": first.slo, "knobs": first.knobs, "attainment": attainment}
+        row |= {"attained": attainment >= ENOUGH, "foreseeable": first.details["foreseeable"]}
+        yield row | {name: _over(each, missed) for name, each in pairs.items()}
+
+
+def format_ratio(ratio: float) -> str:
+    return f"{ratio - 1:+.0%}" if ratio < inf else "a loss"
 
 
 def summary(entries: Sequence[Entry]) -> list[str]:
-    rows, lines = list(comparisons(entries)), []
+    """Saving GPUs by missing the SLO is no win, so such a run counts as dearer than any other."""
+    rows, lines = [row for row in comparisons(entries, missed=inf) if row["foreseeable"]], []
     for slo, knobs in dict.fromkeys((row["slo"], row["knobs"]) for row in rows):
         own = [row for row in rows if (row["slo"], row["knobs"]) == (slo, knobs)]
-        ratios = [row["overRival"] for row in own if row["overRival"]]
-        rival = f"{median(ratios) - 1:+.0%} GPU-hours against the cheapest rival" if ratios else "no rival attains 95%"
-        over_oracle = median(row["overOracle"] for row in own) - 1
-        # Saving GPUs by missing the SLO is no win.
-        strict = median([r["overRival"] if r["attainment"] >= ENOUGH else inf for r in own if r["overRival"]] or [inf])
-        if strict < inf and strict != median(ratios):
-            rival += f" ({strict - 1:+.0%} with its misses counted as losses)"
-        lines.append(
-            f"{slo}, from {knobs} knobs: {rival}, {over_oracle:+.0%} against the oracle; "
-            f"95% attained in {sum(row['attainment'] >= ENOUGH for row in own)} of {len(own)} scenarios"
-        )
+        figures = [
+            f"{format_ratio(median(ratios))} against {other}"
+            for name, other in AGAINST.items()
+            if (ratios := [row[name] for row in own if row[name]])
+        ]
+        attained = f"95% attained in {sum(row['attained'] for row in own)} of {len(own)} scenarios"
+        lines.append(f"{slo}, from {knobs} knobs: {attained}; GPU-hours {', '.join(figures)}")
     return lines
 
 
@@ -92,7 +125,7 @@ def _rows(entries: Sequence[Entry]) -> list[list[str]]:
 def to_text(entries: Sequence[Entry]) -> str:
     lines = []
     for (scenario, slo), own in _grouped(entries, lambda e: (e.scenario, e.slo)).items():
-        lines += [f"{scenario}, {slo}", *("  {:<11}{:<9}{:>10}{:>12}{:>11}".format(*row) for row in _rows(own)), ""]
+        lines += [f"{scenario}, {slo}", *("  {:<20}{:<9}{:>10}{:>12}{:>11}".format(*row) for row in _rows(own)), ""]
     return "\n".join([*lines, *summary(entries), CAVEAT])
 
 

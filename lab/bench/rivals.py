@@ -32,6 +32,8 @@ class Rule:
 
     thresholds: ClassVar[tuple[float, ...]]
     """From the most careful to the least."""
+    deployed: ClassVar[float]
+    """The one threshold that attains 95% in most of the reference runs, by `benchmarks.rivals`."""
 
     def wanted(self, replicas: int) -> int:
         raise NotImplementedError
@@ -67,6 +69,7 @@ class Keda(Rule):
     """production-stack: a replica for every `threshold` waiting requests. Its default is 5."""
 
     thresholds = _ladder(0.02, 10, 12)
+    deployed = 0.0352
 
     def wanted(self, replicas: int) -> int:
         wish = _tolerant(replicas, self.gauge("waiting").sum() / self.threshold)
@@ -77,6 +80,7 @@ class Apa(Rule):
     """AIBrix: holds the mean KV use at `threshold`. Its default is 0.5."""
 
     thresholds = _ladder(0.004, 0.8, 32)
+    deployed = 0.00475
 
     def wanted(self, replicas: int) -> int:
         wish = _tolerant(replicas, self.gauge("kv_usage", 180).sum() / self.threshold)
@@ -88,6 +92,7 @@ class LlmdSlo(Rule):
     """llm-d's SLO recipe: adds replicas while p90 latency is above `threshold` of its target. Its default is 0.55."""
 
     thresholds = _ladder(0.15, 1.3, 16)
+    deployed = 0.308
     smoothed: float | None = None
     high_for: float = 0.0
     low_for: float = 0.0
@@ -110,6 +115,7 @@ class LlmdSplit(Rule):
     """llm-d's prefill/decode recipe: `threshold` times its limits of 20 waiting requests and 95% KV use."""
 
     thresholds = _ladder(0.004, 1, 16)
+    deployed = 0.00578
 
     def wanted(self, replicas: int) -> int:
         pressure = max(self.gauge("waiting", 60).sum() / 20, self.gauge("kv_usage", 60).sum() / 0.95)
@@ -125,6 +131,7 @@ class Dynamo(Rule):
     """Dynamo's planner in SLA mode: a floor from profiled capacity times `threshold`, and single steps on latency."""
 
     thresholds = _ladder(0.3, 1.6, 24)
+    deployed = 0.401
     floor: int | None = None
 
     def wanted(self, replicas: int) -> int:

@@ -24,6 +24,7 @@ SLOS = ("ttft-tpot", "itl")
 SLACK = 5
 """Targets are this many times the idle engine's figures."""
 MAX_GPUS = 96
+BURST_BEGINS = 1500
 Maker = Callable[[np.random.Generator], Workload]
 
 
@@ -36,6 +37,8 @@ class Scenario:
     fault: str | None = None
     """`slow-gpu` or `lost-pod`, a third of the way in."""
     max_gpus: int = MAX_GPUS
+    foreseeable: bool = True
+    """If not, it is judged by its recovery, and stays out of the medians."""
 
     @property
     def roles(self) -> tuple[Role, ...]:
@@ -80,7 +83,7 @@ def _steady(rate: float, later: traffic.Lengths | None, rng: np.random.Generator
 
 def _burst(rng: np.random.Generator) -> Workload:
     """The rate doubles within two minutes, stays for ten, and falls as fast."""
-    times, rates = [1500, 1620, 2220, 2340], [45, 90, 90, 45]
+    times, rates = BURST_BEGINS + np.array([0, 120, 720, 840]), [45, 90, 90, 45]
     return traffic.generated(traffic.arrivals(lambda time: np.asarray(np.interp(time, times, rates)), HOUR, rng), rng)
 
 
@@ -92,7 +95,7 @@ def generated_scenarios(gpu: EmulatedGpu | None = None) -> list[Scenario]:
     gpu, shift = gpu or smooth_gpu(), partial(_steady, 55.0, traffic.LONG_ANSWERS)
     return [
         Scenario("wave", _wave, gpu),
-        Scenario("burst", _burst, gpu),
+        Scenario("burst", _burst, gpu, foreseeable=False),
         Scenario("shift", shift, gpu),
         Scenario("shift-split", shift, gpu, split=True),
         Scenario("slow-gpu", partial(_steady, 70.0, None), gpu, fault="slow-gpu"),

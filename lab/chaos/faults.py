@@ -2,20 +2,23 @@
 
 import contextlib
 import random
+from collections.abc import Set
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from phasetune.controller.decide.fleet import Drain, Trouble
+from phasetune.controller.decide.fleet import Action, Drain, Fleet, SetReplicas, Trouble
 from phasetune.controller.decide.state import State, parse_state
-from phasetune.controller.loop import Loop
+from phasetune.controller.loop import Loop, Report
 from phasetune.errors import InputError
 from phasetune.lab import traffic
-from phasetune.lab.pool import DEFAULT_KNOBS
+from phasetune.lab.pool import DEFAULT_KNOBS, Pod
 from phasetune.lab.rig.builders import spec
 from phasetune.lab.target import AtOnce
 from phasetune.lab.testbed import Bench
 from phasetune.observation import Observation
+from phasetune.slo import Role, Spec
 from phasetune.tuner.twin.simulate import PoolSetting
 
 STORM_MINUTES, MOST_CALM_MINUTES = 100, 90
@@ -31,8 +34,9 @@ BLINDING = {"unreachable", "hung"}
 class Storm(Bench):
     """Every third seed has a prefill and a decode pool."""
 
-    def __init__(self, seed):
-        self.rng, self.roles = random.Random(seed), ("both",) if seed % 3 else ("prefill", "decode")
+    def __init__(self, seed: int) -> None:
+        self.rng = random.Random(seed)
+        self.roles: tuple[Role, ...] = ("both",) if seed % 3 else ("prefill", "decode")
         rates = np.repeat([self.rng.choice([0.5, 1.5, 3, 5]) for _ in range(STORM_MINUTES // 10)], 10)
         rates = np.append(rates, self.rng.choice([1.5, 5]))
         self.calm = spec(OBJECTIVES, mode="Apply", gpus={"max": 8}, pools=[{"role": role} for role in self.roles])
@@ -44,11 +48,13 @@ class Storm(Bench):
             lengths=(traffic.Lengths(3000, 40),),
             seed=seed,
         )
-        self.faults, self.identity, self.scalers, self.bend = {}, "emulated", {}, self._bent
+        self.identity, self.bend = "emulated", self._bent
+        self.scalers: dict[str, str] = {}
+        self.faults: dict[str, tuple[float, str, Pod]] = {}
         """By kind: when it ends, and its pool's name and pod."""
         self.forgotten = False
 
-    def has(self, kinds, pool=None):
+    def has(self, kinds: Set[str], pool: str | None = None) -> bool:
         """Whether one of these faults is in force. One on a pod needs that pod to be in service."""
         for kind in self.faults.keys() & kinds:
             _, name, pod = self.faults[kind]
@@ -56,7 +62,7 @@ class Storm(Bench):
                 return True
         return False
 
-    def disturb(self):
+    def disturb(self) -> None:
         rng = self.rng
         for kind in [kind for kind, (until, *_) in self.faults.items() if until <= self.emulated.now]:
             self._mend(kind)
@@ -90,12 +96,12 @@ class Storm(Bench):
                 pool.scale(rng.randint(1, 7))
                 self.scalers[name] = "kubectl"
 
-    def clear(self):
+    def clear(self) -> None:
         for kind in list(self.faults):
             self._mend(kind)
         self.spec = self.calm
 
-    def _mend(self, kind):
+    def _mend(self, kind: str) -> None:
         _, name, pod = self.faults.pop(kind)
         if pod in self.pools[name].pods:
             if kind == "slow":
@@ -103,7 +109,7 @@ class Storm(Bench):
             elif kind == "never ready":
                 pod.ready_at = self.emulated.now
 
-    def _with_other_limits(self):
+    def _with_other_limits(self) -> Spec:
         lows = [self.rng.choice([1, 1, 3]) for _ in self.roles]
         pools = [
             pool.model_copy(update={"replicas": pool.replicas.model_copy(update={"min": low, "max": 6})})
@@ -112,8 +118,9 @@ class Storm(Bench):
         gpus = self.spec.gpus.model_copy(update={"max": sum(lows) + self.rng.choice([0, 6, 6, 6])})
         return self.spec.model_copy(update={"pools": tuple(pools), "gpus": gpus})
 
-    def _edited(self):
-        rng, pools = self.rng, []
+    def _edited(self) -> Spec:
+        rng = self.rng
+        pools: list[dict[str, Any]] = []
         for role in self.roles:
             low = rng.choice([1, 1, 2, 3])
             budget = rng.choice([{}, {}, {"min": 1024}, {"max": 768}])
@@ -126,8 +133,8 @@ class Storm(Bench):
             schedules=[ALWAYS | {"freezeKnobs": True}] * (rng.random() < 0.2),
         )
 
-    def _bent(self, seen):
-        def hits(kind):
+    def _bent(self, seen: Observation) -> Observation:
+        def hits(kind: str) -> bool:
             return kind in self.faults and self.faults[kind][2].name == seen.name
 
         if hits("unreachable"):
@@ -142,7 +149,7 @@ class Storm(Bench):
             return replace(seen, intervals=[replace(i, counters=c) for i, c in zip(seen.intervals, more, strict=True)])
         return replace(seen, sketches={}, steps=[], requests=[]) if "no spans" in self.faults else seen
 
-    async def fleet(self, slo):
+    async def fleet(self, spec: Spec) -> Fleet:
         self.pause = "all" if "paused" in self.faults else "scale-down" if "scale-down paused" in self.faults else None
         self.view = {
             "identity": self.identity,
@@ -150,22 +157,23 @@ class Storm(Bench):
             "drain": Drain("vllm", 0, 0, 30) if "short drain" in self.faults else None,
             "scaled_by": Trouble("ScaledByOther", "an HPA") if "an HPA" in self.faults else None,
         }
-        fleet = await super().fleet(slo)
+        fleet = await super().fleet(spec)
         views = {name: replace(view, last_scaler=self.scalers.get(name, "")) for name, view in fleet.pools.items()}
         return replace(fleet, pools=views)
 
-    async def save(self, report):
+    async def save(self, report: Report) -> None:
         if "API away" in self.faults:
             raise InputError("the API server is away")
         await super().save(report)
 
-    async def act(self, action):
+    async def act(self, action: Action) -> None:
         if "actions fail" in self.faults:
             raise InputError("forbidden")
-        self.scalers.pop(action.pool, None) if hasattr(action, "replicas") else None
+        if isinstance(action, SetReplicas):
+            self.scalers.pop(action.pool, None)
         await super().act(action)
 
-    def tick(self):
+    def tick(self) -> bool:
         """Whether it went through. The operator too carries on after one that did not."""
         with contextlib.suppress(InputError):
             self.run(0.25)

@@ -1,72 +1,48 @@
 """The guards in the decision code, each with an edit that breaks it and what the simulation must then report."""
 
-import contextlib
-import inspect
-import textwrap
-from typing import NamedTuple
+from collections.abc import Iterable
 
-from phasetune.controller.decide import knobs, replicas, sharing, tick
+from phasetune.controller.decide.knobs import steering
+from phasetune.controller.decide.replicas import limit, ownership, scale, sharing, stabilise
 from phasetune.controller.decide.situation import Situation
 from phasetune.controller.loop import Loop
 from phasetune.lab.chaos.simulation import weather
+from phasetune.lab.edits import Edit
 
-
-class Guard(NamedTuple):
-    function: object
-    text: str
-    broken: str
-    caught_as: str
-
-
-ACTS = Situation.acts.fget
+_ACTING_FIRST = """if report.outcome.actions and self.target.has({"API away"}):
+        await self.target.act(report.outcome.actions[0])
+    await self.target.save(report)"""
 GUARDS = {
-    "replicas.min": Guard(replicas.limited, "(low, ", "(0, ", "outside min and max"),
-    "replicas.max": Guard(replicas.limited, "wanted.replicas > high", "False", "outside min and max"),
-    "gpus.max": Guard(sharing.within_gpus, "if spec.gpus.max:", "if False:", "over gpus.max"),
-    "one trial": Guard(knobs.propose, "if state.trial:", "if False:", "two trials"),
-    "pause": Guard(ACTS, ' and self.pause != "all"', "", "while paused"),
-    "mode": Guard(ACTS, 'self.spec.mode == "Apply" and ', "", "outside Apply"),
-    "pause scale-down": Guard(tick._may_move, " and not paused", "", "while that was paused"),
-    "an HPA": Guard(replicas.contested, "return situation.view.scaled_by", "return None", "fought an HPA"),
-    "scale-down, blind": Guard(replicas._unsafe, "situation.blind is not None", "False", "down on missing data"),
-    "scale-down, trial": Guard(replicas._unsafe, "state.trial is not None", "False", "down during a trial"),
-    "scale-down, rollout": Guard(replicas._unsafe, "view.rolling", "False", "down during a rollout"),
-    "scale-down, drain": Guard(replicas._unsafe, "situation.keeps_replicas is not None", "False", "would be cut"),
-    "trial, pause": Guard(knobs._obstacle, 'situation.pause == "all"', "False", "a trial while paused"),
-    "trial, freeze": Guard(knobs._obstacle, "frozen(situation.spec, situation.now)", "False", "during a freeze"),
-    "trial, rollout": Guard(knobs._obstacle, "situation.view.rolling", "False", "a trial during a rollout"),
-    "trial, blind": Guard(knobs._obstacle, "if situation.blind else", "if False else", "a trial on missing data"),
-    "taking a trial back": Guard(knobs.knob_actions, " or was_on_trial", "", "not taken back"),
-    "saving first": Guard(
-        Loop._carry_out,
-        "await self.target.save(report)",
-        "if not report.outcome.actions or not self.target.has({'API away'}): await self.target.save(report)\n"
-        "    else: await self.target.act(report.outcome.actions[0]); await self.target.save(report)",
-        "without having saved",
-    ),
-    "scaling up": Guard(replicas.wish, "held=", "replicas=min(wanted.replicas, desired), held=", "did not get back"),
+    "replicas.min": (Edit(limit.user_clamps, 'minimum", low)', 'minimum", 0)'), "outside min and max"),
+    "replicas.max": (Edit(limit.user_clamps, "most=high", "most=None"), "outside min and max"),
+    "gpus.max": (Edit(sharing.within_gpus, "if most:", "if False:"), "over gpus.max"),
+    "one trial": (Edit(steering.propose, "if state.trial:", "if False:"), "two trials"),
+    "pause": (Edit(Situation.acts, ' and self.pause != "all"', ""), "while paused"),
+    "mode": (Edit(Situation.acts, 'self.spec.mode == "Apply" and ', ""), "outside Apply"),
+    "pause scale-down": (Edit(scale._may_move, " and not paused", ""), "while that was paused"),
+    "an HPA": (Edit(ownership.contested, "return situation.view.scaled_by", "return None"), "fought an HPA"),
+    "scale-down, blind": (Edit(limit.brake, "situation.blind is not None", "False"), "down on missing data"),
+    "scale-down, trial": (Edit(limit.brake, "state.trial is not None", "False"), "down during a trial"),
+    "scale-down, rollout": (Edit(limit.brake, "situation.view.rolling", "False"), "down during a rollout"),
+    "scale-down, drain": (Edit(limit.brake, "situation.keeps_replicas is not None", "False"), "would be cut"),
+    "trial, pause": (Edit(steering._obstacle, 'situation.pause == "all"', "False"), "a trial while paused"),
+    "trial, freeze": (Edit(steering._obstacle, "frozen(situation.spec, situation.now)", "False"), "during a freeze"),
+    "trial, rollout": (Edit(steering._obstacle, "situation.view.rolling", "False"), "a trial during a rollout"),
+    "trial, blind": (Edit(steering._obstacle, "if situation.blind else", "if False else"), "a trial on missing data"),
+    "taking a trial back": (Edit(steering.knob_actions, " or was_on_trial", ""), "not taken back"),
+    "saving first": (Edit(Loop._carry_out, "await self.target.save(report)", _ACTING_FIRST), "without having saved"),
+    "scaling up": (Edit(stabilise.stabilise, "if need > desired", "if False and need > desired"), "did not get back"),
 }
 
 
-@contextlib.contextmanager
-def breaking(guard):
-    source, made, whole = textwrap.dedent(inspect.getsource(guard.function)), {}, guard.function.__code__
-    assert source.count(guard.text) == 1, f"{guard.function.__name__} no longer has `{guard.text}`"
-    exec(source.replace(guard.text, guard.broken).removeprefix("@property\n"), guard.function.__globals__, made)
-    guard.function.__code__ = made[guard.function.__name__].__code__
-    try:
-        yield
-    finally:
-        guard.function.__code__ = whole
-
-
-def first_catch(guard, seeds):
-    """The first seed on which the simulation notices that this guard is broken, or None."""
-    with breaking(guard):
+def first_catch(guard: str, seeds: Iterable[int]) -> int | None:
+    """The first seed on which the simulation notices that this guard is broken."""
+    edit, caught_as = GUARDS[guard]
+    with edit.applied():
         for seed in seeds:
             try:
                 weather(seed)
             except AssertionError as error:
-                if guard.caught_as in str(error):
+                if caught_as in str(error):
                     return seed
     return None

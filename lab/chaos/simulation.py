@@ -7,10 +7,12 @@ from unittest import mock
 
 import numpy as np
 
-from phasetune.controller.decide import orders, study
 from phasetune.controller.decide.fleet import SetKnobs, SetReplicas
+from phasetune.controller.decide.knobs import due, study, trial
+from phasetune.controller.decide.state import Decision
 from phasetune.lab.chaos.faults import BLINDING, MOST_CALM_MINUTES, STORM_MINUTES, Storm
 from phasetune.lab.fleet import gap_quantile, quantile
+from phasetune.tuner.twin.workload import Floats
 
 # Studies take most of the time, and no limit may depend on how good they are.
 QUICK_STUDIES = {"SAMPLE_REQUESTS": 300, "WEIGHED_REQUESTS": 600, "TRIALS": 8, "REPLICAS_FITTED": 2}
@@ -22,15 +24,16 @@ class Passed(NamedTuple):
     hours: float
     recovery_minutes: float
     """From the last fault to the end of the first five minutes in which clients got the whole SLO."""
-    decisions: Counter
+    decisions: Counter[str]
 
 
 class Watch:
-    def __init__(self, storm):
-        self.storm, self.trials = storm, {}
+    def __init__(self, storm: Storm) -> None:
+        self.storm = storm
+        self.trials: dict[str, str] = {}
         """By pool, the replica whose trial has begun and not ended."""
 
-    def tick(self):
+    def tick(self) -> None:
         storm = self.storm
         if storm.forgotten:
             self.trials, storm.forgotten = {}, False
@@ -55,27 +58,34 @@ class Watch:
             if free:
                 self._check_fleet()
 
-    def _counts(self):
+    @property
+    def _most_gpus(self) -> int:
+        assert self.storm.spec.gpus.max, "every storm has a limit"
+        return self.storm.spec.gpus.max
+
+    def _counts(self) -> dict[str, int]:
         return {name: len(pool.wanted) for name, pool in self.storm.pools.items()}
 
-    def _bounds(self, name):
+    def _bounds(self, name: str) -> tuple[int, int]:
         pool = next(pool for pool in self.storm.spec.pools if pool.name == name)
-        return pool.replicas.bounds(1, self.storm.spec.gpus.max)
+        return pool.replicas.bounds(1, self._most_gpus)
 
-    def _blind(self, name):
+    def _blind(self, name: str) -> bool:
         """A hang takes half a minute to tell from a quiet engine."""
         storm = self.storm
         young = storm.has({"hung"}, name) and storm.emulated.now - storm.faults["hung"][2].ready_at < 45
         return storm.has(BLINDING - {"hung"} if young else BLINDING, name)
 
-    def _check_decisions(self, decisions):
+    def _check_decisions(self, decisions: list[Decision]) -> None:
         storm = self.storm
         for each in decisions:
             if each.kind in ENDINGS:
                 self.trials.pop(each.pool, None)
             elif each.kind == "trial":
                 assert each.pool not in self.trials, "two trials in a pool"
-                self.trials[each.pool] = storm.loop.state.pools[each.pool].trial.replica
+                begun = storm.loop.state.pools[each.pool].trial
+                assert begun, "a trial that is not in the state"
+                self.trials[each.pool] = begun.replica
                 low, high = storm.spec.pool(storm.pools[each.pool].role).token_budget.bounds(1, 8192)
                 assert low <= each.evidence["tokenBudget"] <= high, "a trial outside the SLO's range"
         for name in self.trials:
@@ -84,9 +94,9 @@ class Watch:
             assert not storm.has({"rollout"}), "a trial during a rollout"
             assert not self._blind(name), "a trial on missing data"
 
-    def _check_scaling(self, action, counts):
+    def _check_scaling(self, action: SetReplicas, counts: dict[str, int]) -> None:
         storm, (low, high) = self.storm, self._bounds(action.pool)
-        others, most = sum(counts.values()) - counts[action.pool], storm.spec.gpus.max
+        others, most = sum(counts.values()) - counts[action.pool], self._most_gpus
         assert not storm.has({"an HPA"}), "it fought an HPA"
         assert low <= action.replicas <= high, "it scaled to outside min and max"
         if action.replicas > action.seen:
@@ -94,7 +104,7 @@ class Watch:
             return
         assert not storm.has({"scale-down paused"}), "it scaled down while that was paused"
         # Only a limit overrides what follows.
-        if action.replicas < high and sum(each.scaling.wanted for each in storm.loop.state.pools.values()) < most:
+        if action.replicas < high and sum(each.scaling.wanted or 0 for each in storm.loop.state.pools.values()) < most:
             assert not self._blind(action.pool), "it scaled down on missing data"
             assert not storm.has({"rollout"}), "it scaled down during a rollout"
             assert action.pool not in self.trials, "it scaled down during a trial"
@@ -103,7 +113,7 @@ class Watch:
             )
             assert not (busy and storm.has({"short drain"})), "it scaled down although streams would be cut"
 
-    def _check_fleet(self):
+    def _check_fleet(self) -> None:
         storm, states = self.storm, self.storm.loop.state.pools
         for name, pool in storm.pools.items():
             odd = [pod.name for pod in pool.wanted if pod.knobs != states[name].tuning.knobs]
@@ -111,26 +121,27 @@ class Watch:
         if not storm.has({"an HPA", "scale-down paused"}) and "ReplicasContested" not in storm.troubles:
             for name, count in self._counts().items():
                 assert self._bounds(name)[0] <= count <= self._bounds(name)[1], "it left a pool outside min and max"
-            assert sum(self._counts().values()) <= storm.spec.gpus.max, "it left the pools over gpus.max"
+            assert sum(self._counts().values()) <= self._most_gpus, "it left the pools over gpus.max"
 
 
-def _served_well(storm, gaps):
+def _served_well(storm: Storm, gaps: Floats) -> bool:
     """As the clients saw the last five minutes. Requests of the last quarter minute may still be running."""
     fleet = storm.emulated
     rows = slice(*np.searchsorted(fleet.load.arrival, [fleet.now - 15 * WINDOW_TICKS, fleet.now - 15]))
     return all(
-        (gap_quantile(sum(gaps), q) if phase == "itl" else quantile(fleet.client_times(phase, rows), q)) <= target
+        (gap_quantile(gaps, q) if phase == "itl" else quantile(fleet.client_times(phase, rows), q)) <= target
         for phase, q, target in storm.calm.objectives.all()
     )
 
 
-def weather(seed):
+def weather(seed: int) -> Passed:
     """Raises AssertionError, with what went wrong, at the first tick that breaks a promise."""
-    storm, gaps = Storm(seed), deque(maxlen=WINDOW_TICKS)
+    storm, gaps = Storm(seed), deque[Floats](maxlen=WINDOW_TICKS)
     watch = Watch(storm)
     with (
-        mock.patch.multiple(study, **QUICK_STUDIES),
-        mock.patch.object(orders, "SAMPLE_REQUESTS", QUICK_STUDIES["SAMPLE_REQUESTS"]),
+        mock.patch.dict(vars(study), QUICK_STUDIES),
+        mock.patch.object(due, "SAMPLE_REQUESTS", QUICK_STUDIES["SAMPLE_REQUESTS"]),
+        mock.patch.object(trial, "SAMPLE_REQUESTS", QUICK_STUDIES["SAMPLE_REQUESTS"]),
         mock.patch.object(logging.getLogger("phasetune"), "warning"),
     ):
         for _ in range(STORM_MINUTES * 4):
@@ -140,6 +151,6 @@ def weather(seed):
         for tick in range(1, MOST_CALM_MINUTES * 4):
             watch.tick()
             gaps.append(storm.emulated.back.gaps)
-            if tick >= WINDOW_TICKS and _served_well(storm, gaps):
+            if tick >= WINDOW_TICKS and _served_well(storm, np.sum(gaps, axis=0)):
                 return Passed(storm.emulated.now / 3600, tick / 4, Counter(storm.kinds))
     raise AssertionError("it did not get back within the SLO")

@@ -17,8 +17,6 @@ from phasetune.table import RequestTable
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 STRETCHES = 8
-EVEN_SECONDS, EVEN_STEP_SECONDS = 45.0, 5.0
-MIN_EVEN_REQUESTS = 5
 
 
 @dataclass(frozen=True)
@@ -103,29 +101,6 @@ def chained(workloads: Sequence[Workload]) -> Workload:
     columns = (np.concatenate([getattr(each, name) for each in workloads]) for name in ("prompt", "output", "cached"))
     prompt, output, cached = columns
     return Workload(arrival, prompt, output, cached, workloads[0].shared_prefix)
-
-
-def evened(workloads: Sequence[Workload], starts: Sequence[float], weights: Sequence[Floats]) -> list[Workload]:
-    """Stretches time so that the engines' joint load is the same from minute to minute. Quicker bursts remain.
-
-    `starts` are the times of their first arrivals, and `weights` what each request costs.
-    """
-    times = [each.arrival + start - min(starts) for each, start in zip(workloads, starts, strict=True)]
-    edges = np.arange(0, max(each[-1] for each in times) + EVEN_STEP_SECONDS, EVEN_STEP_SECONDS)
-    reach = round(EVEN_SECONDS / EVEN_STEP_SECONDS / 2)
-    if len(edges) <= 2 * reach + 1:
-        return list(workloads)
-    cost = np.histogram(np.concatenate(times), edges, weights=np.concatenate(weights))[0]
-    watched = np.sum([np.diff(np.clip(edges, each[0], each[-1])) for each in times], axis=0)
-    near_cost, near_watched = (np.convolve(each, np.ones(2 * reach + 1), "same") for each in (cost, watched))
-    speed = near_cost / np.maximum(near_watched, EVEN_STEP_SECONDS) * watched.sum() / cost.sum()
-    clock = np.cumsum([0.0, *(speed * EVEN_STEP_SECONDS)])
-    # At both ends the load around a request is only half known, so they are left out where enough remains.
-    inner = [(each > edges[reach]) & (each < edges[-reach - 1]) for each in times]
-    if len(edges) < 6 * reach or min(rows.sum() for rows in inner) < MIN_EVEN_REQUESTS:
-        inner = [np.ones(len(each), bool) for each in times]
-    parts = zip(workloads, times, inner, strict=True)
-    return [each.picked(rows, np.interp(at[rows], edges, clock)) for each, at, rows in parts]
 
 
 def _lengths(histogram: Histogram, count: int, rng: np.random.Generator) -> Floats:

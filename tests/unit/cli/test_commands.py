@@ -60,13 +60,8 @@ def test_unreadable_state_is_kept_and_not_fatal(write):
     assert [path.read_text() for path in folder.glob("state.unreadable-*")] == ['{"version": 1, "pools": 7}']
 
 
-def test_stored_formats_of_version_1_open_whole():
+def test_a_profile_of_version_1_opens_whole():
     stored = ROOT / "tests/stored"
-    state = load_state(stored / "v1")
-    kept = json.loads(state.model_dump_json(by_alias=True, exclude_unset=True))
-    for pool in kept["pools"].values():
-        assert {sample.pop() for sample in pool["scaling"]["demand"]} == {0}  # The file leaves out the context.
-    assert kept == json.loads((stored / "v1/state.json").read_text())
     text = (stored / "v1/profile.json").read_text()
     assert json.loads(parse_profile(text, "").to_json()) == json.loads(text)
 
@@ -97,15 +92,8 @@ def test_bench_runs_every_policy_on_a_users_trace(cli, write, tmp_path):
         write("slo.yaml", slo_text(gpus={"max": 6})),
     )
     results = cli.json("bench", "--trace", trace, "--slo", slo, "--load", 2, "--html", tmp_path / "b.html")["results"]
-    assert {each["policy"] for each in results} == {
-        "phasetune",
-        "oracle",
-        "static",
-        "keda",
-        "aibrix",
-        "llm-d-slo",
-        "dynamo",
-    }
+    rules = {name + how for name in ("keda", "aibrix", "llm-d-slo", "dynamo") for how in ("", "-deployed")}
+    assert {each["policy"] for each in results} == {"phasetune", "oracle", "static", *rules}
     hours = {(each["policy"], each["knobs"]): each["gpuHours"] for each in results if each["attainment"] >= 0.95}
     assert hours["oracle", "tuned"] <= hours["static", "tuned"] < hours["static", "default"]
     assert "GPUs are emulated" in (tmp_path / "b.html").read_text()

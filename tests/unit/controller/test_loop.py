@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from phasetune.controller.decide.fleet import Drain, SetReplicas, Trouble
-from phasetune.controller.decide.state import parse_state
+from phasetune.controller.decide.knobs.trial import rule
+from phasetune.controller.decide.state import State, Trial, parse_state
 from phasetune.controller.loop import Loop
 from phasetune.knobs import Knobs
 from phasetune.lab import traffic
@@ -87,11 +88,9 @@ def test_one_slow_replica_lowers_the_capacity_and_does_not_unfit_the_twin():
 def test_a_count_that_a_breach_raised_follows_the_load_down():
     bench = Bench(spec(EASY, mode="Apply", pools=REPLICAS_ONLY), 3, lambda time: np.where(time < 360, 20, 2)).run(2)
     bench.pool.slow_down(bench.pool.pods[0], 20)
-    scaling = bench.run(3).loop.state.pools["main"].scaling
+    assert bench.run(3).replicas > 3
     bench.pool.slow_down(bench.pool.pods[0], 1)
-    assert scaling.floor > 3
-    assert bench.run(11).replicas < scaling.floor
-    assert bench.clock() < scaling.floor_until
+    assert bench.run(22).replicas == 1
 
 
 def test_an_slo_that_cannot_be_met_is_reported_and_nothing_wanders():
@@ -125,22 +124,24 @@ def test_a_misfitting_twin_takes_only_a_small_step():
         observation.steps = [step._replace(seconds=step.seconds / 3) for step in observation.steps]
         return observation
 
-    bench = Bench(spec(CHAT | {"itl": {"p99": "30ms"}}, mode="Apply", pools=KNOBS_ONLY))
+    bench = Bench(spec(CHAT | {"itl": {"p99": "30ms"}}, mode="Recommend", pools=KNOBS_ONLY))
+    assert bench.run(2).state.tuning.study.best.knobs.token_budget < 2048
+    bench = Bench(bench.spec)
     bench.bend = slower_than_its_steps
-    assert "TwinDoesNotFit" in bench.run(3).troubles
-    assert all(knobs.token_budget >= 4096 for knobs in bench.knobs)
+    assert "TwinDoesNotFit" in bench.run(2).troubles
+    assert bench.state.tuning.study.best.knobs.token_budget >= 4096
 
 
 def test_replicas_go_up_at_once_and_down_slowly_within_the_limits():
     def rate(time):
         return np.where((time > 300) & (time < 780), 30, 5)
 
-    bench = Bench(spec(EASY, mode="Apply", gpus={"max": 4}, pools=REPLICAS_ONLY), rate=rate, minutes=50)
+    bench = Bench(spec(EASY, mode="Apply", gpus={"max": 4}, pools=REPLICAS_ONLY), rate=rate)
     assert bench.run(5).replicas == 1
     assert bench.run(1.5).replicas == 4
-    assert bench.run(10).replicas == 4
-    assert bench.run(33).replicas == 1
-    assert max(action.replicas for action in bench.actions) == 4
+    assert bench.run(20).replicas == 4  # Traffic that has surged keeps its peak.
+    bench = Bench(bench.spec, 4, lambda time: np.where(time < 300, 30, 5))
+    assert [bench.run(minutes).replicas for minutes in (15, 8)] == [4, 1]
 
 
 @pytest.mark.parametrize(
@@ -252,3 +253,28 @@ def test_it_takes_over_the_knobs_that_it_finds():
     bench = Bench(spec(mode="Apply", pools=KNOBS_ONLY))
     bench.pool.steer(bench.pool.pods[0], Knobs(768, 256))
     assert not bench.run(8).actions
+
+
+def test_a_lost_state_does_not_spread_the_knobs_of_a_trial():
+    bench = Bench(spec(mode="Apply", pools=KNOBS_ONLY), 2, 9).run(5, until="trial")
+    bench.pool.pods.sort(key=lambda pod: pod.knobs is None)
+    bench.loop = Loop(bench, State(), bench.clock, AtOnce())
+    assert bench.run(0.25).knobs == {DEFAULT_KNOBS}
+
+
+def test_a_trial_survives_a_restart_after_which_the_engines_must_be_watched_anew():
+    bench = Bench(spec(mode="Apply", pools=KNOBS_ONLY)).run(5, until="trial").run(0.5)
+    bench.bend = lambda seen: Observation(name=seen.name, engine=seen.engine, live=seen.live)
+    assert bench.run(0.25).state.trial
+    bench.bend = lambda seen: seen
+    assert (bench.run(4).kinds.count("rollback"), bench.kinds.count("promote")) == (0, 1)
+
+
+@pytest.mark.parametrize(("old", "outcome"), [(1024, "inconclusive"), (192, "promote")])
+def test_a_trial_promotes_only_a_gain_that_it_confirms(old, outcome):
+    bench = Bench(spec(EASY, mode="Recommend"), rate=3)
+    bench.pool.steer(bench.pool.pods[0], Knobs(1023, 1023))
+    study = bench.run(4).state.tuning.study
+    trial = Trial(replica="", knobs=Knobs(1023, 1023), baseline=Knobs(old, old), asked_at=0)
+    seen = bench.sidecars["main"].observe(bench.pool.pods[0], 180, True)
+    assert rule(trial, study, bench.spec.objectives.all(), seen, 180).outcome == outcome

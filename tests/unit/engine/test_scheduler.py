@@ -130,3 +130,10 @@ def test_the_status_file_carries_steps_and_gaps_once_and_goes_stale(start, tmp_p
     assert (change.sketches["itl"].count, change.sketches["itl"].quantile(0.5).value) == (2, pytest.approx(10, rel=0.3))
     assert not reader.read(time.time()).steps
     assert reader.read(time.time() + 60).live is None
+
+
+def test_each_data_parallel_engine_of_a_dense_model_has_a_status_file_of_its_own(start, tmp_path):
+    for index in (0, 1):
+        parallel = SimpleNamespace(data_parallel_rank=0, data_parallel_index=index)
+        start(parallel_config=parallel).phasetune.write_status()
+    assert sorted(file.name for file in tmp_path.glob("status-*")) == ["status-0.json", "status-1.json"]

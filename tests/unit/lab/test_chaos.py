@@ -1,8 +1,8 @@
-"""Random faults and SLO edits, thrown at the real loop. `make chaos` runs a thousand hours and breaks every guard."""
+"""Random faults and SLO edits, thrown at the real loop. `make chaos` runs 200 hours and breaks every guard."""
 
 import pytest
 
-from phasetune.lab.chaos.guards import GUARDS, breaking, first_catch
+from phasetune.lab.chaos.guards import GUARDS, first_catch
 from phasetune.lab.chaos.simulation import weather
 
 
@@ -13,12 +13,13 @@ def test_the_limits_hold_throughout_and_the_slo_comes_back(seed):
 
 @pytest.mark.parametrize("name", ["replicas.max", "gpus.max", "one trial", "pause"])
 def test_a_broken_guard_is_caught(name):
-    assert first_catch(GUARDS[name], range(20)) is not None
+    assert first_catch(name, range(20)) is not None
 
 
 def test_every_guard_is_still_where_its_edit_expects_it():
-    for guard in GUARDS.values():
-        whole = guard.function.__code__
-        with breaking(guard):
-            assert guard.function.__code__ is not whole
-        assert guard.function.__code__ is whole
+    for edit, _ in GUARDS.values():
+        function = getattr(edit.function, "fget", edit.function)
+        whole = function.__code__
+        with edit.applied():
+            assert function.__code__ is not whole
+        assert function.__code__ is whole

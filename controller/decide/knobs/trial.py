@@ -10,12 +10,20 @@ from typing import Any, Literal
 
 from phasetune.analysis.pairs import Service
 from phasetune.analysis.verdict import Check, judge, mean_wait
+from phasetune.controller.decide.knobs.due import SAMPLE_REQUESTS
+from phasetune.controller.decide.knobs.learning import WORTHWHILE_GAIN
+from phasetune.controller.decide.knobs.study import AIM
 from phasetune.controller.decide.state import Study, Trial
 from phasetune.errors import InputError
+from phasetune.knobs import Knobs
 from phasetune.observation import Observation
 from phasetune.slo import Objective
-from phasetune.tuner.cost.evidence import observed_workload
+from phasetune.tuner.cost.calibrate import calibrate
+from phasetune.tuner.cost.evidence import Run, observed_workload
+from phasetune.tuner.profile import Profile
+from phasetune.tuner.twin.capacity import Ladder, tightened
 from phasetune.tuner.twin.simulate import one_pool, simulate
+from phasetune.tuner.twin.workload import Workload
 from phasetune.units import format_duration
 
 SETTLE_SECONDS = 10.0
@@ -26,6 +34,7 @@ BETTER, WORSE, HARM = 0.9, 1.2, 1.6
 AS_PREDICTED = 1.25
 HARMFUL_WAIT_SECONDS = 3.0
 FEW_REQUESTS = 60
+MOST_GAIN = 100.0
 
 
 @dataclass(frozen=True)
@@ -37,12 +46,27 @@ class Ruling:
     """It rests on so few requests that one very long one, still running and so not in the replay, may explain it."""
 
 
+def trial_seconds(trial: Trial, now: float) -> float:
+    """For how long the trial's replica has been measurable."""
+    return 0.0 if trial.started_at is None else max(0.0, now - trial.started_at - SETTLE_SECONDS)
+
+
 def enough(check: Check, multiple: float) -> bool:
     return check.count >= multiple / (1 - check.objective.quantile) - 1e-6
 
 
-def rule(trial: Trial, study: Study, objectives: Sequence[Objective], seen: Observation, seconds: float) -> Ruling:
-    """`seen` covers the `seconds` for which the replica has run, settled, on the new knobs."""
+def rule(
+    trial: Trial,
+    study: Study,
+    objectives: Sequence[Objective],
+    seen: Observation,
+    seconds: float,
+    required: bool = False,
+) -> Ruling:
+    """`seen` covers the `seconds` for which the replica has run, settled, on the new knobs.
+
+    Knobs that the SLO's ranges make `required` need bring no gain.
+    """
     out_of_time = seconds >= MAX_SECONDS
     undecided = Ruling("inconclusive", "too few requests came to judge by") if out_of_time else Ruling("wait")
     workload, _ = observed_workload(seen)
@@ -86,8 +110,37 @@ def rule(trial: Trial, study: Study, objectives: Sequence[Objective], seen: Obse
     as_promised = all(check.ratio <= max(AS_PREDICTED * promised[check], 0.8) for check in checks)
     if worst.ratio > max(1, WORSE * before[worst_before]):
         return Ruling("rollback", compared(worst), evidence)
-    if max(worst.ratio, *promised.values()) <= BETTER * before[worst_before]:
-        return Ruling("promote", compared(worst_before), evidence)
-    if as_promised and worst.ratio <= max(1, before[worst_before]) and trial.knobs != trial.baseline:
-        return Ruling("promote", f"it runs as the twin predicted: {worst}", evidence)
-    return Ruling("inconclusive", f"no clear gain: {compared(worst)}", evidence)
+    if worst.ratio > max(1, before[worst_before]):
+        return Ruling("inconclusive", f"no clear gain: {compared(worst)}", evidence)
+    for check in sorted(checks, key=before.__getitem__, reverse=True):
+        if before[check] > 1 and max(check.ratio, promised[check]) <= BETTER * before[check]:
+            return Ruling("promote", compared(check), evidence)
+    if not as_promised:
+        return Ruling("inconclusive", f"it runs worse than the twin predicted: {compared(worst)}", evidence)
+    if required:
+        return Ruling("promote", f"it is within the SLO's range and runs as predicted: {worst}", evidence)
+    gain = _confirmed_gain(trial, study, objectives, seen, workload)
+    if gain >= WORTHWHILE_GAIN:
+        return Ruling("promote", f"refitted to this trial, a replica carries {gain - 1:.0%} more; {worst}", evidence)
+    return Ruling("inconclusive", f"no clear gain: refitted to this trial, a replica carries {gain - 1:+.0%}", evidence)
+
+
+def _confirmed_gain(
+    trial: Trial, study: Study, objectives: Sequence[Objective], seen: Observation, workload: Workload
+) -> float:
+    """Room for more load does not show in latency at the load of now. So the twin is asked again, but on requests
+    that it did not choose the knobs for, and with the step times that the new knobs really had.
+    """
+    try:
+        refitted = calibrate([Run(seen, trial.knobs, windowed=True)], study.profile.engine, False, study.profile.cost)
+    except InputError:
+        return 0.0
+    sample, aims = workload.share(1, SAMPLE_REQUESTS, mix_gaps=True), tightened(objectives, AIM)
+    near = study.current.capacity / study.work_per_request
+
+    def capacity(profile: Profile, knobs: Knobs) -> float:
+        return Ladder(profile, sample, aims).capacity(one_pool(knobs), near=near)
+
+    new = capacity(refitted, trial.knobs)
+    old = max(capacity(profile, trial.baseline) for profile in (study.profile, refitted))
+    return new / old if old else MOST_GAIN * bool(new)

@@ -7,8 +7,8 @@ from statistics import harmonic_mean, median_low
 import numpy as np
 
 from phasetune.analysis.verdict import mean_wait
-from phasetune.controller.decide.demand import context_tokens, work
-from phasetune.controller.decide.orders import SAMPLE_REQUESTS, StudyOrder
+from phasetune.controller.decide.knobs.due import SAMPLE_REQUESTS, StudyRequest
+from phasetune.controller.decide.situation import context_tokens
 from phasetune.controller.decide.state import Demand, Option, Study
 from phasetune.errors import InputError
 from phasetune.knobs import Knobs
@@ -19,9 +19,10 @@ from phasetune.tuner.profile import EngineTraits, Profile
 from phasetune.tuner.search.optimise import Space, compromise, search
 from phasetune.tuner.search.plan import DEFAULT_BUDGET, DEFAULT_CAP
 from phasetune.tuner.twin.capacity import Ladder, gpu_seconds, tightened
+from phasetune.tuner.twin.evening import evened
 from phasetune.tuner.twin.predict import REACH_FACTOR
 from phasetune.tuner.twin.simulate import Layout, longest_request, one_pool
-from phasetune.tuner.twin.workload import Workload, chained, evened
+from phasetune.tuner.twin.workload import Workload, chained
 
 MIN_REQUESTS = 50
 REPLICAS_FITTED = 3
@@ -39,7 +40,7 @@ BACKLOG_SECONDS = 5.0
 UNKNOWN_KV_TOKENS = 10**7
 
 
-def run_study(order: StudyOrder, observations: Sequence[Observation]) -> Study:
+def run_study(asked: StudyRequest, observations: Sequence[Observation]) -> Study:
     """Raises InputError where the evidence is too thin."""
     if any(each.engine and each.engine.ranks > 1 for each in observations):
         raise InputError("several engines share one endpoint, and the twin models one; scaling follows measurements")
@@ -49,10 +50,10 @@ def run_study(order: StudyOrder, observations: Sequence[Observation]) -> Study:
     loads.sort(key=lambda pair: -len(pair[1]))
     busiest = loads[0][0]
     traits = observed_traits(busiest, (busiest.engine and busiest.engine.kv_tokens) or UNKNOWN_KV_TOKENS)
-    profile, slower = _fitted(order, [each for each, _ in loads[:REPLICAS_FITTED]], traits)
-    fits = all(profile.fit_error.get(each.phase, 0.0) <= MAX_FIT_ERROR for each in order.objectives)
+    profile, slower = _fitted(asked, [each for each, _ in loads[:REPLICAS_FITTED]], traits)
+    fits = all(profile.fit_error.get(each.phase, 0.0) <= MAX_FIT_ERROR for each in asked.objectives)
     # A replay starts on an empty engine, so it cannot show a backlog. Step times are not affected by one.
-    patience = min([BACKLOG_SECONDS, *(each.target for each in order.objectives if each.phase in ("ttft", "queue"))])
+    patience = min([BACKLOG_SECONDS, *(each.target for each in asked.objectives if each.phase in ("ttft", "queue"))])
     behind = mean_wait(busiest) > patience and not fits
     fits = fits or (behind and profile.evidence == ("live",))
     own = [load for _, load in loads]
@@ -60,19 +61,19 @@ def run_study(order: StudyOrder, observations: Sequence[Observation]) -> Study:
     # The forecast provides for swings from minute to minute, so capacity must not allow for them a second time.
     even = evened(own, [_first_arrival(*pair) for pair in loads], works)
     context = context_tokens([each for each, _ in loads])
-    study = _searched(order, profile, fits, chained(own), chained(even), context).scaled(1 / slower)
+    study = _searched(asked, profile, fits, chained(own), chained(even), context).scaled(1 / slower)
     pooled = np.concatenate(works)
     study = study.but(grain=float(pooled @ pooled / pooled.sum()))
     # Behind a backlog the requests that finish are not those that arrive, so they count for little.
     return study.but(requests=MIN_REQUESTS) if behind else study
 
 
-def _fitted(order: StudyOrder, observations: list[Observation], traits: EngineTraits) -> tuple[Profile, float]:
+def _fitted(asked: StudyRequest, observations: list[Observation], traits: EngineTraits) -> tuple[Profile, float]:
     """The twin of a typical replica, and by what factor these replicas are slower than it on average."""
 
     def fit(engines: list[Observation]) -> Profile:
-        runs = [Run(each, order.knobs, windowed=True) for each in engines]
-        return calibrate(runs, traits, with_alternatives=False, earlier=order.cost)
+        runs = [Run(each, asked.knobs, windowed=True) for each in engines]
+        return calibrate(runs, traits, with_alternatives=False, earlier=asked.cost)
 
     # Step times are cheap to fit, and pooling them evens out the replicas.
     engines = [each for each in observations if each is observations[0] or each.steps]
@@ -92,20 +93,20 @@ def _first_arrival(observation: Observation, load: Workload) -> float:
     return max(interval.end or 0.0 for interval in observation.intervals) - load.seconds
 
 
-def _space(order: StudyOrder, profile: Profile, fits: bool, sample: Workload) -> Space:
-    now, ceiling = order.knobs, order.ceiling or Knobs(DEFAULT_BUDGET[1], DEFAULT_CAP[1])
-    floor = order.budget_floor if profile.engine.chunked_prefill else max(order.budget_floor, longest_request(sample))
+def _space(asked: StudyRequest, profile: Profile, fits: bool, sample: Workload) -> Space:
+    now, ceiling = asked.knobs, asked.ceiling or Knobs(DEFAULT_BUDGET[1], DEFAULT_CAP[1])
+    floor = asked.budget_floor if profile.engine.chunked_prefill else max(asked.budget_floor, longest_request(sample))
     # Move within what the evidence supports. A twin that does not fit supports only a small step.
     seen = max(now.token_budget, REACH_FACTOR * profile.reach.step_tokens if profile.reach else 0)
     budgets = (floor, seen) if fits else (max(floor, now.token_budget // 2), 2 * now.token_budget)
     caps = (1, 4 * now.batch_cap) if fits else (now.batch_cap // 2, 2 * now.batch_cap)
 
-    def within(asked: tuple[int, int], supported: tuple[int, int], lowest: int, highest: int) -> tuple[int, int]:
+    def within(ranged: tuple[int, int], supported: tuple[int, int], lowest: int, highest: int) -> tuple[int, int]:
         """The engine's limits beat the user's range, which beats the evidence's."""
-        low, high = (min(max(min(max(end, asked[0]), asked[1]), lowest), highest) for end in supported)
+        low, high = (min(max(min(max(end, ranged[0]), ranged[1]), lowest), highest) for end in supported)
         return low, max(low, high)
 
-    pool = order.pool
+    pool = asked.pool
     return Space(
         "both",
         within(pool.token_budget.bounds(DEFAULT_BUDGET[0], ceiling.token_budget), budgets, floor, ceiling.token_budget),
@@ -114,43 +115,45 @@ def _space(order: StudyOrder, profile: Profile, fits: bool, sample: Workload) ->
     )
 
 
-def _searched(order: StudyOrder, profile: Profile, fits: bool, seen: Workload, even: Workload, context: float) -> Study:
+def _searched(
+    asked: StudyRequest, profile: Profile, fits: bool, seen: Workload, even: Workload, context: float
+) -> Study:
     sample, steady = seen.share(1, SAMPLE_REQUESTS), even.share(1, SAMPLE_REQUESTS, mix_gaps=True)
     whole = even.share(1, min(max(len(even), SAMPLE_REQUESTS), WEIGHED_REQUESTS), mix_gaps=True)
     prompt, cached, output = (float(each.mean()) for each in (whole.prompt, whole.cached, whole.output))
-    demand = Demand(order.time, seen.rate, prompt, cached, output, context)
-    space, per_request = _space(order, profile, fits, sample), work(profile, demand)
-    exact = Ladder(profile, sample, order.objectives)
-    aims = tightened(order.objectives, AIM)
+    demand = Demand(asked.time, seen.rate, prompt, cached, output, context)
+    space, per_request = _space(asked, profile, fits, sample), demand.work(profile.cost)
+    exact = Ladder(profile, sample, asked.objectives)
+    aims = tightened(asked.objectives, AIM)
 
     @cache
     def capacity(knobs: Knobs) -> float:
-        near = order.earlier.current.capacity / per_request if order.earlier else 0.0
+        near = asked.earlier.current.capacity / per_request if asked.earlier else 0.0
         return Ladder(profile, whole, aims).capacity(one_pool(knobs), near=near)
 
     def option(knobs: Knobs) -> Option:
         ratios = {name: round(ratio, 3) for name, ratio in exact.at(one_pool(knobs), demand.rate).items()}
         return Option(knobs=knobs, capacity=round(capacity(knobs) * per_request, 5), ratios=ratios)
 
-    earlier = order.earlier if fits and order.earlier and space.holds(order.earlier.best.knobs) else None
+    earlier = asked.earlier if fits and asked.earlier and space.holds(asked.earlier.best.knobs) else None
     if earlier and capacity(earlier.best.knobs):
         best: Layout | None = one_pool(earlier.best.knobs)
     else:
         earlier, found = None, search(Ladder(profile, steady, aims), [space], TRIALS)
         if not found:
-            aims = list(order.objectives)
+            aims = list(asked.objectives)
             capacity.cache_clear()
             found = search(Ladder(profile, steady, aims), [space], TRIALS // 2)
         best = found[0].layout if found else None
-    if best is None or (not order.scales and max(exact.at(best, demand.rate).values()) > 1):
+    if best is None or (not asked.scales and max(exact.at(best, demand.rate).values()) > 1):
         # No replica will come to help, so what counts is the best for this load.
         best, _ = compromise(lambda layout: exact.at(layout, demand.rate * COMPROMISE_ROOM), [space], [1], TRIALS)
-    current, chosen = option(order.knobs), option(best[0].knobs)
-    if space.holds(order.knobs) and current.capacity > chosen.capacity and current.worst <= max(1, chosen.worst):
+    current, chosen = option(asked.knobs), option(best[0].knobs)
+    if space.holds(asked.knobs) and current.capacity > chosen.capacity and current.worst <= max(1, chosen.worst):
         chosen = current
     return Study(
-        time=order.time,
-        goal=order.goal,
+        time=asked.time,
+        goal=asked.goal,
         profile=profile,
         fits=fits,
         requests=len(seen),
@@ -158,6 +161,6 @@ def _searched(order: StudyOrder, profile: Profile, fits: bool, seen: Workload, e
         work_per_request=per_request,
         current=current,
         best=chosen,
-        searched_at=earlier.searched_at if earlier else order.time,
+        searched_at=earlier.searched_at if earlier else asked.time,
         searched_work=earlier.searched_work if earlier else per_request,
     )

@@ -3,9 +3,7 @@
 import math
 import zlib
 from dataclasses import dataclass
-from statistics import fmean
 
-from phasetune.controller.decide.demand import work
 from phasetune.controller.decide.situation import RECENT_SECONDS, Situation
 from phasetune.controller.decide.state import PoolState, Study
 from phasetune.knobs import Knobs
@@ -25,7 +23,7 @@ SAMPLE_REQUESTS = 2000
 
 
 @dataclass(frozen=True)
-class StudyOrder:
+class StudyRequest:
     """What to study. The loop adds the observations."""
 
     pool: Pool
@@ -46,24 +44,24 @@ class StudyOrder:
     """The last study, if its best knobs still stand and need only be weighed again."""
 
 
-def order_study(situation: Situation, state: PoolState) -> StudyOrder | None:
+def due_study(situation: Situation, state: PoolState) -> StudyRequest | None:
     """A study is due every few minutes, and sooner on a breach, on drift or when the SLO has changed."""
     study, now, knobs = state.tuning.study, situation.now, situation.in_force()
     if state.trial or knobs is None or situation.view.rolling:
         return None
     since, earlier = now - state.study_asked_at, None
-    if study is None or study.goal != situation.goal or study.current.knobs != knobs:
+    if study is None or not situation.answered_by(study) or study.current.knobs != knobs:
         due = since >= MIN_EVIDENCE_SECONDS / 2
     else:
-        samples = state.scaling.demand[-3:]
-        each = fmean(work(study.profile, sample) for sample in samples) if samples else study.work_per_request
+        last = state.scaling.demand[-1] if state.scaling.demand else None
+        each = last.work(study.profile.cost) if last else study.work_per_request
         # Where few requests come and some are very long, a minute's mean differs by chance.
-        arrivals = RECENT_SECONDS * fmean(sample.rate for sample in samples) if samples else 0.0
+        arrivals = RECENT_SECONDS * last.rate if last else 0.0
         drift = DRIFT + DRIFT_DOUBT * math.sqrt(study.grain / study.work_per_request / max(1.0, arrivals))
         broken, sound = situation.verdict.status == "broken", study.fits and study.weight >= SOLID_REQUESTS
         # A first study rests on one minute, which is short for long requests.
-        young = not sound and now - (state.scaling.demand[0].time if samples else now) < PERIOD_SECONDS
-        urgent = broken or young or _drifted(each, study.work_per_request, drift)
+        young = not sound and now - (state.scaling.demand[0].time if last else now) < PERIOD_SECONDS
+        urgent = broken or young or study.doubted or _drifted(each, study.work_per_request, drift)
         due = min(since, now - state.knobs_changed_at) >= (BREACH_PERIOD_SECONDS if urgent else PERIOD_SECONDS)
         stale = now - study.searched_at >= (PERIOD_SECONDS if broken else SEARCH_PERIOD_SECONDS)
         earlier = (
@@ -86,7 +84,7 @@ def order_study(situation: Situation, state: PoolState) -> StudyOrder | None:
     live = situation.live(fit[0])
     each = seconds * (situation.service.front.total("finished") or 0) / situation.service.front.seconds
     wanted = min(max(math.ceil(SAMPLE_REQUESTS / max(each, 1)), REPLICAS_READ[0]), REPLICAS_READ[1])
-    return StudyOrder(
+    return StudyRequest(
         pool=situation.pool,
         identity=state.identity,
         goal=situation.goal,

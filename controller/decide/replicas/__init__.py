@@ -1,0 +1,1 @@
+"""The replica count, in five stages: demand, forecast, capacity, stabilise and limit."""

@@ -1,0 +1,61 @@
+"""The last clamp, across pools: the GPUs that the SLO allows and the cluster has."""
+
+from collections.abc import Collection, Mapping
+
+from phasetune.controller.decide.replicas.sizing import Sizing
+from phasetune.controller.decide.situation import Situation
+
+Sizings = dict[str, Sizing]
+Situations = Mapping[str, Situation]
+
+
+def within_gpus(sizings: Sizings, seen: Situations, most: int | None) -> Sizings:
+    # A pool that phasetune does not scale takes its GPUs first.
+    fixed = [name for name, situation in seen.items() if situation.view.scalable and not situation.scales]
+    taken = sum(seen[name].view.desired * seen[name].view.gpus_per_replica for name in fixed)
+    movable = {name: each for name, each in sizings.items() if name not in fixed}
+    if most:
+        movable = _share_out(movable, seen, most - taken, f"gpus.max is {most}", firm=True)
+    # A lone pool has nobody to share with, and its waiting pods are what makes a cluster autoscaler add nodes.
+    views = [each.view for each in seen.values()]
+    if len(views) > 1 and any(view.unschedulable for view in views):
+        held = sum((view.desired - view.unschedulable) * view.gpus_per_replica for view in views)
+        movable = _share_out(movable, seen, held - taken, f"the cluster has room for {held} GPUs", firm=False)
+    return sizings | movable
+
+
+def _share_out(sizings: Sizings, seen: Situations, gpus: int, why: str, firm: bool) -> Sizings:
+    """Takes replicas from whichever pool is best off. Only a `firm` limit takes a running one from a braked pool."""
+
+    def least(name: str) -> int:
+        view = seen[name].view
+        running = view.desired - view.unschedulable if sizings[name].braked and not firm else 0
+        return max(seen[name].replica_bounds[0], running)
+
+    def ease(name: str) -> tuple[bool, float]:
+        """A braked pool gives up a scale-up, and beyond that only what no other pool can."""
+        each = sizings[name]
+        return each.replicas > seen[name].view.desired or not each.braked, (each.replicas - 1) / max(each.need, 1e-9)
+
+    sizings = dict(sizings)
+    while sum(each.replicas * seen[name].view.gpus_per_replica for name, each in sizings.items()) > gpus:
+        donors = [name for name, each in sizings.items() if each.replicas > least(name)]
+        if not donors:
+            break
+        name = max(donors, key=ease)
+        sizings[name] = sizings[name].at_most(sizings[name].replicas - 1, why)
+    return sizings
+
+
+def within_free_gpus(sizings: Sizings, seen: Situations, most: int | None, moving: Collection[str]) -> Sizings:
+    """A scale-up must not count on GPUs that the other pool should give up and may not, as during a pause."""
+    gpus = {
+        name: (each.replicas if name in moving else seen[name].view.desired) * seen[name].view.gpus_per_replica
+        for name, each in sizings.items()
+    }
+    within = dict(sizings)
+    for name in moving if most else ():
+        view, free = seen[name].view, (most or 0) - sum(gpus.values()) + gpus[name]
+        room = max(view.desired, seen[name].replica_bounds[0], free // view.gpus_per_replica)
+        within[name] = sizings[name].at_most(room, f"gpus.max is {most}")
+    return within

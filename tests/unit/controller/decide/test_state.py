@@ -1,0 +1,38 @@
+import json
+
+from phasetune.controller.decide.state import parse_state
+from phasetune.lab.rig.builders import spec
+from phasetune.lab.rig.processes import ROOT
+from phasetune.lab.testbed import Bench
+
+V1 = (ROOT / "tests/stored/v1/state.json").read_text()
+
+
+def holds(new, old):
+    if isinstance(old, dict):
+        return all(holds(new[key], value) for key, value in old.items())
+    if isinstance(old, list):
+        return len(new) >= len(old) and all(map(holds, new, old))
+    return new == old
+
+
+def test_state_of_version_1_migrates_with_all_that_still_has_a_meaning():
+    state, old = parse_state(V1, ""), json.loads(V1) | {"version": 2}
+    for field in ("breachedSince", "calmSince", "floor", "floorUntil", "raisedAt"):
+        del old["pools"]["main"]["scaling"][field]
+    assert holds(json.loads(state.to_json()), old)
+    assert parse_state(state.to_json(), "") == state
+
+
+def test_the_count_that_a_breach_needed_enters_the_window():
+    old = json.loads(V1)
+    old["pools"]["main"]["scaling"] |= {"floor": 5, "floorUntil": 1700002000.0}
+    assert [each.replicas for each in parse_state(json.dumps(old), "").pools["main"].scaling.window] == [5]
+
+
+def test_a_trial_of_version_1_goes_on_although_its_digest_holds_the_headroom():
+    bench = Bench(spec(mode="Apply", headroom=0.3)).run(5, until="trial")
+    old = json.loads(bench.loop.state.to_json()) | {"version": 1}
+    old["pools"]["main"]["tuning"]["study"]["goal"] = "eb29e0ffe018"  # As the release made it.
+    bench.loop.state = parse_state(json.dumps(old), "")
+    assert bench.run(0.5).state.trial
