@@ -144,7 +144,11 @@ def _rows(model: Document) -> list[tuple[str, str, str]]:
 
 
 def _heading(model: Document) -> str:
-    return f"{model['model']}: {model['requests']:,} requests in {model['hours']:.1f} hours"
+    hours = model["hours"]
+    length = (
+        f"{hours * 60:.0f} minutes" if hours < 2 else f"{hours:.0f} hours" if hours < 72 else f"{hours / 24:.0f} days"
+    )
+    return f"{model['model']}: {model['requests']:,} requests in {length}"
 
 
 def show_savings(document: Document) -> None:

@@ -21,7 +21,6 @@ from phasetune.tuner.search.plan import space_for
 from phasetune.tuner.twin.capacity import Ladder, binding, gpu_seconds
 from phasetune.tuner.twin.simulate import longest_request, one_pool
 from phasetune.tuner.twin.workload import Floats, Workload
-from phasetune.units import format_duration
 
 LEAST_SECONDS, LEAST_REQUESTS = 1800.0, 1000
 SAMPLE_SECONDS, SAMPLE_REQUESTS, TRIALS = 900.0, 3000, 14
@@ -183,8 +182,8 @@ def _check_length(history: History) -> None:
     seconds, requests = history.bin_seconds[history.present].sum(), history.requests.sum()
     if seconds < 0.95 * LEAST_SECONDS or requests < LEAST_REQUESTS:
         raise InputError(
-            f"the history has {requests:,.0f} requests in {format_duration(seconds)}, "
-            f"and a figure takes {LEAST_REQUESTS:,} and {format_duration(LEAST_SECONDS)}"
+            f"the history has {requests:,.0f} requests in {seconds / 60:.0f} minutes, "
+            f"and a figure takes {LEAST_REQUESTS:,} and {LEAST_SECONDS / 60:.0f} minutes"
         )
 
 
@@ -208,7 +207,7 @@ def _replayed(history: History, spec: Spec, gpus: int, profile: Profile, knobs: 
     seconds = history.output_tokens * decoding / peak.output.sum()
     seconds += history.prompt_tokens * (work.sum() - decoding) / peak.prompt.sum()
     replayer = Replayer(history, spec, gpus, seconds / history.bin_seconds / tuning.capacity)
-    done = 0.0
+    done, loads = 0.0, [peak, *(each.load for each in replayer.stretches if each.load)]
 
     def advance(seconds: float) -> None:
         nonlocal done
@@ -219,7 +218,7 @@ def _replayed(history: History, spec: Spec, gpus: int, profile: Profile, knobs: 
     runs, doubt = [], SPEED_DOUBT + max(profile.fit_error.get(phase, 0.0) for phase in ("itl", "tpot")) / 4
     for cost in (fastest.scaled(1 / doubt), slowest.scaled(doubt)):
         gpu = emulated_gpu(profile.but(cost=cost), sample)
-        if (longest := max(longest_request(s.load) for s in replayer.stretches if s.load)) > 0.95 * gpu.kv_tokens:
+        if (longest := max(map(longest_request, loads))) > 0.95 * gpu.kv_tokens:
             raise InputError(f"a request of about {longest:,} tokens does not fit a KV cache of {gpu.kv_tokens:,}")
         runs.append(replayer.replay(gpu, knobs, tuning.knobs, advance))
     low, high = sorted((run.replicas for run in runs), key=np.sum)

@@ -24,6 +24,7 @@ FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
     "qwen3_5": _DELTA_NET,
     "qwen3_5_moe": _DELTA_NET,
     "qwen3_next": _DELTA_NET,
+    "starcoder2": {"tie_word_embeddings": True},
 }
 # Fields that change memory or cost in ways that nothing here follows.
 UNKNOWN_PARTS = {
@@ -116,7 +117,8 @@ def model_shape(document: Any) -> Shape:
         raise InputError(f"the model config has {layers:,} layers; is num_hidden_layers right?")
     heads, kinds = config.number("num_attention_heads", "n_head"), _layer_kinds(config, layers)
     experts = _experts(config, layers, hidden)
-    # Models that state a feed-forward width are gated, with three matrices; older ones have two, four times as wide.
+    # A gated feed-forward block has three matrices. Older ones have two, and unless stated are four times as wide.
+    gated = family.startswith("gemma") or not str(config.get("hidden_act")).startswith(("gelu", "relu"))
     width = config.number("intermediate_size_mlp", "intermediate_size", default=0)
     return Shape(
         layers=layers,
@@ -130,7 +132,7 @@ def model_shape(document: Any) -> Shape:
             for kind in dict.fromkeys(kinds)
         ),
         dense_layers=tuple(i for i in range(layers) if i not in experts.layers),
-        dense_parameters=3 * hidden * width or 8 * hidden * hidden,
+        dense_parameters=(2 + gated) * hidden * width or 8 * hidden * hidden,
         experts=experts,
         encoder_parameters=_encoder(document.get("vision_config")),
         quantization=config.get("quantization_config") or document.get("quantization_config"),

@@ -116,6 +116,11 @@ def test_dense_layers_and_shared_experts_are_always_read():
     assert estimate(SPARSE).origin.weight_bytes - mixed.origin.weight_bytes == 28 * (128 * expert - dense) - 20 * expert
 
 
+def test_a_feed_forward_block_without_a_gate_has_two_matrices():
+    plain = estimate(DENSE | {"hidden_act": "gelu"})
+    assert estimate(DENSE).origin.weight_bytes - plain.origin.weight_bytes == 80 * 2 * 8192 * 28672
+
+
 def test_one_token_reads_only_its_experts_and_waits_longer_where_they_are_spread():
     cost = estimate(SPARSE, gpu="h100-80gb").cost
     assert (cost.seconds(1) - cost.fixed) / cost.weights == pytest.approx(6.1 / 60.4, rel=0.02)
