@@ -79,7 +79,7 @@ def cases() -> dict[str, Case]:
         "six-hours": Case(shaped(pro, [8, 10, 35, 40, 20, 8], hours=6), "itl", 12),
         "tight": Case(shaped(smooth, [55, 55]), "itl", None, Knobs(768, 256)),
         "tight-defaults": Case(shaped(pro, [45, 50]), "ttft-tpot", None),
-        "week": Case(shaped(pro, [8, 6, 10, 30, 36, 28, 32, 16, 8], hours=24), "itl", 8, repeats=7, interval=60.0),
+        "week": Case(shaped(pro, [8, 6, 10, 30, 36, 28, 32, 16, 8], hours=24), "itl", 6, repeats=7, interval=120.0),
     }
 
 
