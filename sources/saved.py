@@ -3,16 +3,22 @@
 from collections.abc import Iterator
 from itertools import chain, pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from phasetune.distributions import Sketch
 from phasetune.errors import InputError
-from phasetune.observation import Interval, Observation, observe_requests
+from phasetune.observation import Interval, Observation
+from phasetune.requests import PROMPT_CLASSES, prompt_class
 from phasetune.sources.files import read_lines
 from phasetune.sources.options import NO_OPTIONS, TraceOptions
 from phasetune.sources.scrape import looks_like_scrape
 from phasetune.sources.snapshots import Snapshots, natural_order
+from phasetune.sources.spans import MAX_TOKENS
 from phasetune.sources.traces import Trace, TraceReader
+from phasetune.table import TIMINGS
 
 SCRAPE_WITHIN_LINES = 50
 KEPT_REQUESTS, KEPT_STRETCHES = 250_000, 25
@@ -105,17 +111,33 @@ def _observed(name: str, traces: list[Trace], whole: bool) -> Observation:
     for trace in traces:
         table, size = trace.requests, len(trace.requests) // KEPT_STRETCHES + 1
         for start in range(0, len(table), size):
-            kept = table[start : start + max(1, round(size * kept_share))]
-            observation.merge(observe_requests(name, kept))
-            for rest in range(start + len(kept), start + size, 10_000) if "ttft" in table.columns else ():
-                for request in table[rest : min(rest + 10_000, start + size)]:
-                    observation.measure(request)
+            observation.requests += table[start : start + max(1, round(size * kept_share))]
+            if "ttft" in table.columns:
+                _measure({name: column[start : start + size] for name, column in table.columns.items()}, observation)
         if trace.run and trace.run.gaps.count:
             observation.sketch("itl").merge(trace.run.gaps)
         if table and not whole:
             observation.intervals.append(_totals(trace))
     observation.requests.sort(key=lambda request: request.arrival)
     return observation
+
+
+def _measure(columns: dict[str, NDArray[Any]], observation: Observation) -> None:
+    """As `Observation.measure` would, a column at a time."""
+    timed = {name: column[~np.isnan(columns["ttft"])] for name, column in columns.items()}
+    prompt, output = timed["prompt_tokens"], timed["output_tokens"]
+    found = {name: timed[name] for name in TIMINGS if name in timed} | {
+        "prompt_length": prompt,
+        "output_length": output,
+    }
+    if "decode" in timed:
+        found["tpot"] = timed["decode"][output > 1] / (output[output > 1] - 1)
+    bounds = [0, *PROMPT_CLASSES.values(), MAX_TOKENS]
+    for least, most in pairwise(bounds):
+        found[f"ttft/{prompt_class(most)}"] = timed["ttft"][(least < prompt) & (prompt <= most)]
+    for name, values in found.items():
+        if known := values[~np.isnan(values)].tolist():
+            observation.sketch(name).merge(Sketch.of(known))
 
 
 def _totals(trace: Trace) -> Interval:

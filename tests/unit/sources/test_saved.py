@@ -7,8 +7,10 @@ import threading
 import pytest
 
 from phasetune.errors import InputError
-from phasetune.lab.rig.builders import Metrics, request
+from phasetune.lab.rig.builders import Metrics, random_requests, request, span_line
+from phasetune.observation import observe_requests
 from phasetune.sources import scrape
+from phasetune.sources.saved import read_saved
 from phasetune.sources.targets import Target, engines_of
 
 ENGINE = Metrics()
@@ -49,6 +51,16 @@ def test_a_pipe_reads_as_a_file(cli, tmp_path, text):
 def test_a_trace_whose_rows_start_like_metrics_is_a_trace(cli, write):
     rows = "".join(f"vllm_{at};{at};9;9;0.1\n" for at in range(10))
     assert served(cli, write("t.csv", "request_id;arrival;prompt_tokens;output_tokens;ttft\n" + rows)) == 10
+
+
+def test_a_file_is_measured_as_a_sidecar_would_measure_it(write):
+    path = write("spans", span_line([*random_requests(500), request(output=1, prompt=9000)]))
+    (seen,) = read_saved([path], None, None, [])
+    bins = [
+        {name: sketch.bins for name, sketch in each.sketches.items()}
+        for each in (seen, observe_requests("", seen.requests))
+    ]
+    assert bins[0] == bins[1]
 
 
 def test_scrapes_appended_to_one_file(cli, write):
