@@ -27,7 +27,7 @@ class Rule:
     """By phase, those that this pool answers for."""
     profile: dict[str, float]
     """Prompt and output tokens a second that a replica of this pool carries within the SLO, known beforehand."""
-    wishes: deque[int] = field(default_factory=lambda: deque(maxlen=int(300 / TICK_SECONDS)))
+    recommendations: deque[int] = field(default_factory=lambda: deque(maxlen=int(300 / TICK_SECONDS)))
     changed_at: float = -math.inf
 
     thresholds: ClassVar[tuple[float, ...]]
@@ -53,12 +53,12 @@ class Rule:
         values = records["first"] - records["ready"] if phase == "ttft" else self.fleet.client_times("tpot", rows)
         return values, self.pool.routes[rows].astype(float)
 
-    def stabilised(self, wish: int, replicas: int) -> int:
-        """Down only to the highest wish of the last five minutes."""
-        if not self.wishes:
-            self.wishes.append(replicas)
-        self.wishes.append(wish)
-        return wish if wish >= replicas else min(replicas, max(self.wishes))
+    def stabilised(self, desired: int, replicas: int) -> int:
+        """Down only to the highest recommendation of the last five minutes."""
+        if not self.recommendations:
+            self.recommendations.append(replicas)
+        self.recommendations.append(desired)
+        return desired if desired >= replicas else min(replicas, max(self.recommendations))
 
 
 def _tolerant(replicas: int, exact: float) -> int:
@@ -72,8 +72,8 @@ class Keda(Rule):
     deployed = 0.0352
 
     def wanted(self, replicas: int) -> int:
-        wish = _tolerant(replicas, self.gauge("waiting").sum() / self.threshold)
-        return min(self.stabilised(wish, replicas), max(2 * replicas, 4))
+        desired = _tolerant(replicas, self.gauge("waiting").sum() / self.threshold)
+        return min(self.stabilised(desired, replicas), max(2 * replicas, 4))
 
 
 class Apa(Rule):
@@ -83,8 +83,8 @@ class Apa(Rule):
     deployed = 0.00475
 
     def wanted(self, replicas: int) -> int:
-        wish = _tolerant(replicas, self.gauge("kv_usage", 180).sum() / self.threshold)
-        return self.stabilised(min(max(wish, replicas // 2), 2 * replicas), replicas)
+        desired = _tolerant(replicas, self.gauge("kv_usage", 180).sum() / self.threshold)
+        return self.stabilised(min(max(desired, replicas // 2), 2 * replicas), replicas)
 
 
 @dataclass
@@ -119,11 +119,11 @@ class LlmdSplit(Rule):
 
     def wanted(self, replicas: int) -> int:
         pressure = max(self.gauge("waiting", 60).sum() / 20, self.gauge("kv_usage", 60).sum() / 0.95)
-        wish, since = (
+        desired, since = (
             self.stabilised(_tolerant(replicas, pressure / self.threshold), replicas),
             self.pool.now - self.changed_at,
         )
-        return replicas + (wish > replicas and since >= 180) - (wish < replicas and since >= 300)
+        return replicas + (desired > replicas and since >= 180) - (desired < replicas and since >= 300)
 
 
 @dataclass
@@ -141,7 +141,7 @@ class Dynamo(Rule):
             self.floor = math.ceil(
                 max(rates[name] / carried for name, carried in self.profile.items()) / self.threshold
             )
-        wish, slots = replicas, [pod.slot for pod in self.pool.ready]
+        desired, slots = replicas, [pod.slot for pod in self.pool.ready]
         if len(slots) == replicas:
             pressure = np.zeros(len(slots))
             for phase, target in self.targets.items():
@@ -151,8 +151,8 @@ class Dynamo(Rule):
                     np.bincount(engines[known].astype(int), w, max(slots) + 1)[slots] for w in (values[known], None)
                 )
                 pressure = np.maximum(pressure, sums / np.maximum(1, counts) / target)
-            wish += int(pressure.min() > 1) - int(replicas > 1 and pressure.max() * replicas / (replicas - 1) < 0.8)
-        return max(wish, self.floor or replicas)
+            desired += int(pressure.min() > 1) - int(replicas > 1 and pressure.max() * replicas / (replicas - 1) < 0.8)
+        return max(desired, self.floor or replicas)
 
 
 def rivals(split: bool) -> dict[str, type[Rule]]:
