@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from phasetune.controller.decide.replicas.demand import HISTORY_SECONDS
 from phasetune.controller.decide.situation import RECENT_SECONDS
 from phasetune.tuner.twin.workload import Floats
 
@@ -50,7 +51,9 @@ def forecast(minutes: Sequence[tuple[float, float]], startup: float, grain: floa
     # What chance explains is no sign of more to come.
     chance, earlier = math.sqrt(grain * level / RECENT_SECONDS), times <= max(-lead, times[0] / 2)
     peak, earlier_peak = (_quantile(loads[rows], weights[rows], 2 * MISSED_SHARE) for rows in (slice(None), earlier))
-    beyond, rise = max(0.0, OVER_PEAK * peak - chance), GOING_ON * max(0.0, level - earlier_peak - chance)
+    # The shorter the history, the likelier a peak that it has not shown.
+    beyond = max(0.0, OVER_PEAK * peak - chance) * math.sqrt(HISTORY_SECONDS / max(-times[0], HISTORY_SECONDS / 4))
+    rise = GOING_ON * max(0.0, level - earlier_peak - chance)
     by_peak = Bound(peak + beyond, f"the peak of {peak:.3g}, and {beyond:.3g} beyond it")
     rising = min(by_errors, Bound(by_peak.load + rise, by_peak.reason + f", and {rise:.3g} for a rise" * bool(rise)))
 

@@ -21,11 +21,11 @@ def test_slower_pods_need_more_margin_on_a_ramp():
 
 @pytest.mark.parametrize("since_last", [0, 1, 8])
 def test_traffic_that_switches_on_and_off_keeps_its_peak_and_little_more(since_last):
-    assert 30 <= provided(([0] * 9 + [30] * 3) * 4 + [0] * since_last) <= 33.01
+    assert 30 <= provided(([0] * 9 + [30] * 3) * 10 + [0] * since_last) <= 33.1
 
 
-def test_swinging_traffic_gets_room_beyond_its_peak():
-    assert provided([10, 10, 10, 20, 20, 20] * 8) == approx(22)
+def test_swinging_traffic_gets_room_beyond_its_peak_and_more_while_the_history_is_short():
+    assert [provided([10, 10, 10, 20, 20, 20] * times) for times in (20, 4)] == approx([22, 24], rel=0.01)
 
 
 def test_a_rise_past_the_peak_is_taken_to_go_on():
@@ -46,7 +46,7 @@ def test_what_chance_explains_is_no_rise_and_no_surge():
 
 
 def test_one_wild_minute_does_not_set_the_peak():
-    assert provided([10] * 50 + [200] + [10] * 10) <= 11
+    assert provided([10] * 50 + [200] + [10] * 10) < 12
 
 
 def test_an_old_surge_fades():
