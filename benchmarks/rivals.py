@@ -4,6 +4,7 @@ import hashlib
 import pickle
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from statistics import median
@@ -49,11 +50,13 @@ def in_hindsight(name: str, slo: str, seed: int, label: str = "tuned") -> tuple[
         contest = in_hindsight(name, slo, seed - 1, label)[0] if seed else _prepared(name, slo)
         return contest, contest.in_hindsight(contest.arena(seed), label)
 
-    return kept(KEPT / f"{name}.{slo}.{seed}.{label}.pickle", run)
+    contest, entries = kept(KEPT / f"{name}.{slo}.{seed}.{label}.pickle", run)
+    return replace(contest, scenario=scenarios()[name]), entries
 
 
 def _prepared(name: str, slo: str) -> Contest:
-    return kept(KEPT / f"{name}.{slo}.pickle", lambda: Contest.prepare(scenarios()[name], slo))
+    scenario = scenarios()[name]
+    return replace(kept(KEPT / f"{name}.{slo}.pickle", lambda: Contest.prepare(scenario, slo)), scenario=scenario)
 
 
 def with_threshold(name: str, slo: str, seed: int, rival: str, threshold: float) -> Result:

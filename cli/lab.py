@@ -1,4 +1,4 @@
-"""`demo` and `replay`."""
+"""`demo`, `replay` and `bench`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -6,6 +6,8 @@ from typing import Annotated
 import typer
 
 from phasetune.cli.common import Json, Seed, SloFile, SloName, count_option, number_option, print_json, say
+from phasetune.cli.trace_flags import with_trace_flags
+from phasetune.sources.options import NO_OPTIONS, TraceOptions
 
 
 def demo(
@@ -24,6 +26,7 @@ def demo(
     say(f"\nPlots are in {html}")
 
 
+@with_trace_flags
 def replay(
     trace: Annotated[Path, typer.Argument(metavar="TRACE")],
     url: Annotated[str, typer.Argument(metavar="URL", help="An OpenAI-compatible server that is yours to load.")],
@@ -35,6 +38,7 @@ def replay(
     slo: SloFile = None,
     name: SloName = None,
     as_json: Json = False,
+    trace_options: TraceOptions = NO_OPTIONS,
 ) -> None:
     """Send a trace to a server, open loop, and measure at the client. OPENAI_API_KEY is used if set."""
     import asyncio
@@ -50,8 +54,8 @@ def replay(
     from phasetune.sources.http import checked_url
     from phasetune.sources.traces import read_trace
 
-    spec, read = read_slo(slo, name).spec if slo else None, read_trace(trace)
-    requests = replayer.excerpt(read.requests, start, math.inf if end is None else end, load) if read.requests else []
+    spec, read = read_slo(slo, name).spec if slo else None, read_trace(trace, trace_options)
+    requests = replayer.excerpt(read.requests, start, math.inf if end is None else end, load)
     if not requests:
         raise InputError(f"{trace}: has no request between --start and --end")
     say(f"Sending {len(requests):,} requests over {requests[-1].arrival:.0f} s")
@@ -68,6 +72,7 @@ def replay(
         write_text(output, "".join(json.dumps({f: getattr(r, f) for f in fields}) + "\n" for r in observation.requests))
 
 
+@with_trace_flags
 def bench(
     trace: Annotated[Path | None, typer.Option(metavar="FILE", help="Your own requests; ten minutes or more.")] = None,
     slo: Annotated[Path | None, typer.Option(metavar="FILE", help="Your own objectives, gpus.max and layout.")] = None,
@@ -82,6 +87,7 @@ def bench(
     jobs: Annotated[int, count_option("Processes.", most=256)] = 2,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a page with plots.")] = None,
     as_json: Json = False,
+    trace_options: TraceOptions = NO_OPTIONS,
 ) -> None:
     """Compare phasetune with other scaling rules on emulated fleets. Takes a minute or two for each scenario."""
     from dataclasses import replace
@@ -94,7 +100,9 @@ def bench(
 
     gpu, spec = measured_gpu(kernel_times) if kernel_times else smooth_gpu(), read_slo(slo, name).spec if slo else None
     if trace:
-        chosen = [replace(scenarios.trace_scenario(trace, gpu, load), split=bool(spec and len(spec.pools) > 1))]
+        own = scenarios.trace_scenario(trace, gpu, load, options=trace_options)
+        say("\n".join(own.notes))
+        chosen = [replace(own, split=bool(spec and len(spec.pools) > 1))]
     else:
         chosen = scenarios.reference_scenarios(data) if data else scenarios.generated_scenarios(gpu)
     if unknown := set(scenario or ()) - {each.name for each in chosen}:

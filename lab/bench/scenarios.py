@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +15,7 @@ from phasetune.lab.pool import DEFAULT_KNOBS
 from phasetune.slo import Objective, Role
 from phasetune.sources import cells
 from phasetune.sources.files import read_lines
+from phasetune.sources.options import NO_OPTIONS, TraceOptions
 from phasetune.sources.traces import read_trace
 from phasetune.tuner.twin.simulate import longest_request, one_pool
 from phasetune.tuner.twin.workload import Floats, Workload
@@ -39,6 +40,8 @@ class Scenario:
     max_gpus: int = MAX_GPUS
     foreseeable: bool = True
     """If not, it is judged by its recovery, and stays out of the medians."""
+    notes: tuple[str, ...] = ()
+    """What its file was taken to be."""
 
     @property
     def roles(self) -> tuple[Role, ...]:
@@ -103,30 +106,29 @@ def generated_scenarios(gpu: EmulatedGpu | None = None) -> list[Scenario]:
     ]
 
 
-@cache
-def _trace(path: Path) -> Workload:
-    trace = read_trace(path)
-    if not trace.requests:
-        raise InputError(trace.notes[0])
+def _long_trace(path: Path, options: TraceOptions = NO_OPTIONS) -> tuple[Workload, tuple[str, ...]]:
+    trace = read_trace(path, options)
     load = Workload.of(trace.requests)
     if load.seconds < 10 * MINUTE:
         raise InputError(f"{path}: spans {load.seconds:.0f} s; scaling rules need at least ten minutes to compare")
     # Behind a router that ignores prefixes, shared blocks rarely meet the same engine.
-    return replace(load, prefix_blocks=None)
+    return replace(load, prefix_blocks=None), tuple(trace.notes)
 
 
-def _scaled(path: Path, factor: float, rng: np.random.Generator) -> Workload:
-    return _trace(path) if factor == 1 else traffic.multiplied(_trace(path), factor, rng)
+def _scaled(load: Workload, factor: float, rng: np.random.Generator) -> Workload:
+    return load if factor == 1 else traffic.multiplied(load, factor, rng)
 
 
-def trace_scenario(path: Path, gpu: EmulatedGpu, factor: float | None = None, name: str = "") -> Scenario:
+def trace_scenario(
+    path: Path, gpu: EmulatedGpu, factor: float | None = None, name: str = "", options: TraceOptions = NO_OPTIONS
+) -> Scenario:
     """Without a factor, the trace is scaled to keep about six GPUs busy computing, so the fleet is a dozen or so."""
+    load, notes = _long_trace(path, options)
     if factor is None:
-        load = _trace(path)
         tokens, cached, pairs = (curve[80] / 2**20 for curve in gpu.curves)
         work = tokens * (load.prompt + load.output) + cached * load.output * load.prompt + pairs * load.prompt**2 / 2
         factor = 6 * load.seconds / float(work.sum())
-    return Scenario(name or path.stem, partial(_scaled, path, factor), gpu)
+    return Scenario(name or path.stem, partial(_scaled, load, factor), gpu, notes=notes)
 
 
 def _day(curve: Path, lengths: Path, peak: float, rng: np.random.Generator) -> Workload:
@@ -137,7 +139,7 @@ def _day(curve: Path, lengths: Path, peak: float, rng: np.random.Generator) -> W
     def rate(time: Floats) -> Floats:
         return np.asarray(np.interp(time, times, rates))
 
-    return traffic.with_lengths_of(_trace(lengths), traffic.arrivals(rate, 26 * HOUR, rng), rng)
+    return traffic.with_lengths_of(_long_trace(lengths)[0], traffic.arrivals(rate, 26 * HOUR, rng), rng)
 
 
 def reference_scenarios(folder: Path) -> list[Scenario]:
