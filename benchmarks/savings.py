@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -87,8 +88,9 @@ def _children_cpu() -> float:
     return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
 
-def run(name: str, case: Case) -> None:
+def run(name: str) -> None:
     """`savings` is not told the knobs."""
+    case = cases()[name]
     case, objectives = case if case.replicas else case.tightened(), case.scenario.objectives(case.slo)
     targets = {each.phase: {f"p{each.quantile * 100:g}": f"{each.target}s"} for each in objectives}
     recording = record(case.fleet(), name, case.interval).repeated(case.repeats)
@@ -117,6 +119,5 @@ def run(name: str, case: Case) -> None:
 
 
 if __name__ == "__main__":
-    known = cases()
-    for name in sys.argv[1:] or [name for name in known if name != "week"]:
-        run(name, known[name])
+    with ProcessPoolExecutor(2) as pool:
+        list(pool.map(run, sys.argv[1:] or [name for name in cases() if name != "week"]))
