@@ -51,8 +51,9 @@ def forecast(minutes: Sequence[tuple[float, float]], startup: float, grain: floa
     # What chance explains is no sign of more to come.
     chance, earlier = math.sqrt(grain * level / RECENT_SECONDS), times <= max(-lead, times[0] / 2)
     peak, earlier_peak = (_quantile(loads[rows], weights[rows], 2 * MISSED_SHARE) for rows in (slice(None), earlier))
-    # The shorter the history, the likelier a peak that it has not shown.
-    beyond = max(0.0, OVER_PEAK * peak - chance) * math.sqrt(HISTORY_SECONDS / max(-times[0], HISTORY_SECONDS / 4))
+    # The shorter the history, the likelier a jump that it has not shown. Such a jump starts from the usual load.
+    unshown = math.sqrt(HISTORY_SECONDS / max(-times[0], HISTORY_SECONDS / 4)) - 1
+    beyond = max(0.0, OVER_PEAK * peak - chance) + unshown * max(0.0, OVER_PEAK * float(loads.mean()) - chance)
     rise = GOING_ON * max(0.0, level - earlier_peak - chance)
     by_peak = Bound(peak + beyond, f"the peak of {peak:.3g}, and {beyond:.3g} beyond it")
     rising = min(by_errors, Bound(by_peak.load + rise, by_peak.reason + f", and {rise:.3g} for a rise" * bool(rise)))

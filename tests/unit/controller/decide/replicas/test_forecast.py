@@ -25,7 +25,7 @@ def test_traffic_that_switches_on_and_off_keeps_its_peak_and_little_more(since_l
 
 
 def test_swinging_traffic_gets_room_beyond_its_peak_and_more_while_the_history_is_short():
-    assert [provided([10, 10, 10, 20, 20, 20] * times) for times in (20, 4)] == approx([22, 24], rel=0.01)
+    assert [provided([10, 10, 10, 20, 20, 20] * times) for times in (20, 4)] == approx([22, 23.5], rel=0.01)
 
 
 def test_a_rise_past_the_peak_is_taken_to_go_on():
