@@ -25,7 +25,7 @@ from phasetune.lab.rig.processes import DATA, PHASETUNE, free_port, running, sid
 from phasetune.lab.rig.vllm import Engine, vllm
 from phasetune.requests import Request
 from phasetune.sources.traces import read_trace
-from phasetune.tuner.twin.kernel import CURVE_KNOTS
+from phasetune.tuner.twin.records import CURVE_KNOTS
 from phasetune.tuner.twin.simulate import one_pool
 from phasetune.tuner.twin.workload import Workload
 from phasetune.units import format_percentile

@@ -1,4 +1,4 @@
-"""A vLLM scheduler whose token budget and batch cap follow a file, without a restart.
+"""A vLLM scheduler whose token budget, batch cap and pacing follow a file, without a restart.
 
     PHASETUNE_LIVE_DIR=/run/vllm vllm serve MODEL --scheduler-cls phasetune.engine.scheduler.LiveScheduler
 
@@ -15,10 +15,14 @@ import os
 import threading
 import time
 from collections import deque
+from itertools import islice
+from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-FORMAT_VERSION = 1
+STATUS_VERSION = 1
+KNOB_KEYS = {1: ("tokenBudget", "batchCap")}
+KNOB_KEYS[2] = (*KNOB_KEYS[1], "stepTime", "promptOrder", "overtakeLimit", "ageing")
 MIN_BUDGET = 64
 POLL_SECONDS = 0.1
 STATUS_SECONDS = 1.0
@@ -27,11 +31,28 @@ MAX_FILE_BYTES = 4096
 STEPS_PER_STATUS = 400
 GAP_GROWTH = 1.005 / 0.995
 """The ratio of neighbouring ITL bins."""
+FIRST_COST = (0.002, 0.01, 5e-5, 5e-8, 1.5e-9)
+"""Until steps have been timed, in seconds: a step, the weights, a token, a cached token, an attention pair."""
+LEARNING, MOST_SURPRISE = 0.25, 2.0
+"""The share of a step's error that corrects the cost, and the factor beyond which an error counts no further."""
+MIN_CHUNK = 64
+"""Prompts get this much even where the decodes alone fill the step time."""
+WINDOW = 32
+"""Only so many of the oldest waiting prompts are looked at, so that a long queue costs no time."""
+NOTE_SECONDS = 60.0
 
 # vLLM configures only the loggers under its own name.
 logger = logging.getLogger("vllm.phasetune")
-Setting = tuple[int, int]
-"""A token budget and a batch cap."""
+_is_prompt, _computed = attrgetter("is_prefill_chunk"), attrgetter("num_computed_tokens")
+
+
+class Setting(NamedTuple):
+    budget: int
+    cap: int
+    step_time: float = 0.0
+    overtake_limit: float = 0.0
+    """Zero keeps the order of arrival."""
+    ageing: float = 0.0
 
 
 def parse_knobs(data: bytes, launch: Setting) -> Setting:
@@ -45,15 +66,21 @@ def parse_knobs(data: bytes, launch: Setting) -> Setting:
         raise ValueError("not valid JSON") from None
     if not isinstance(asked, dict):
         raise ValueError('not a JSON object like {"tokenBudget": 512, "batchCap": 64}')
-    if asked.get("version", FORMAT_VERSION) != FORMAT_VERSION:
-        raise ValueError(f"version {asked['version']!r} is not {FORMAT_VERSION}")
-    if unknown := set(asked) - {"version", "tokenBudget", "batchCap"}:
+    if (version := asked.get("version", max(KNOB_KEYS))) not in list(KNOB_KEYS):
+        raise ValueError(f"version {version!r} is not 1 or 2")
+    if unknown := set(asked) - {"version", *KNOB_KEYS[version]}:
         raise ValueError(f"unknown key {min(unknown)!r}")
     budget, cap = asked.get("tokenBudget", launch[0]), asked.get("batchCap", launch[1])
     for name, value in (("tokenBudget", budget), ("batchCap", cap)):
         if type(value) is not int or value < 1:
             raise ValueError(f"{name} is {value!r}, not a whole number above zero")
-    return budget, cap
+    pace = {name: asked.get(name, 0.0) for name in ("stepTime", "overtakeLimit", "ageing")}
+    for name, value in pace.items():
+        if type(value) not in (int, float) or not 0 <= value <= 1e6:
+            raise ValueError(f"{name} is {value!r}, not a number from 0 to a million")
+    if asked.get("promptOrder", "arrival") != ("shortest" if pace["overtakeLimit"] else "arrival"):
+        raise ValueError('promptOrder must be "shortest" with an overtakeLimit in seconds, or "arrival" without one')
+    return Setting(budget, cap, *pace.values())
 
 
 def budget_floor(scheduler: Any) -> tuple[int, str]:
@@ -77,13 +104,155 @@ def make_safe(asked: Setting, launch: Setting, floor: int, tokens_per_decode: in
     """Never above the launch values, which size buffers, and never more requests than the budget can feed."""
     budget = max(min(asked[0], launch[0]), floor)
     fed = launch[1] if budget == launch[0] else max(1, budget // tokens_per_decode)
-    return budget, min(asked[1], launch[1], fed)
+    return asked._replace(budget=budget, cap=min(asked[1], launch[1], fed))
+
+
+def pacing_obstacles(scheduler: Any) -> tuple[str, str]:
+    """Why this engine cannot pace its steps, and why it cannot reorder prompts. Empty where it can."""
+    config, parallel = scheduler.scheduler_config, scheduler.parallel_config
+    found = {
+        "this vLLM's internals are not recognised": not hasattr(scheduler, "current_step"),
+        "chunked prefill is off": not config.enable_chunked_prefill,
+        "speculative decoding is on": getattr(scheduler, "num_spec_tokens", 0),
+        "the model has Mamba layers": getattr(getattr(scheduler, "kv_cache_config", None), "has_mamba_layers", True),
+        "the model has an encoder": getattr(scheduler, "is_encoder_decoder", False),
+        "LoRA is on": getattr(scheduler, "lora_config", None),
+        "a KV connector is in use": getattr(scheduler, "connector", None),
+        "pipeline stages overlap the steps": getattr(parallel, "pipeline_parallel_size", 1) != 1,
+        "data-parallel ranks step together": getattr(parallel, "data_parallel_size", 1) != 1,
+        "long_prefill_token_threshold is set": getattr(config, "long_prefill_token_threshold", 0),
+        "prefill_schedule_interval is set": getattr(config, "prefill_schedule_interval", 1) not in (None, 1),
+        "cache_aware_admission_window is set": getattr(scheduler, "cache_aware_window", 0),
+    }
+    steps = next((reason for reason, applies in found.items() if applies), "")
+    return steps, steps or "requests have priorities" * (getattr(config, "policy", "fcfs") != "fcfs")
+
+
+# The twin compiles the next three functions, so that it cannot differ from them.
+def prompt_seconds(cost: Any, left: int, done: int) -> Any:
+    return left * (cost[2] + cost[4] * (done + left / 2))
+
+
+def tokens_within(cost: Any, room: float, tokens: int, pairs: float, done: int) -> int:
+    """The chunk, `done` tokens into its prompt, that fits into a step of `tokens` and `pairs` with `room` seconds."""
+    most, room = 1e9, room - cost[4] * pairs
+    # The step takes the longer of reading the weights and computing its tokens.
+    for spare, slope in ((room - cost[1], cost[4] * done), (room - cost[2] * tokens, cost[2] + cost[4] * done)):
+        most = min(most, (math.sqrt(slope * slope + 2 * cost[4] * max(spare, 0.0)) - slope) / cost[4])
+    return int(most)
+
+
+def learn(cost: Any, seconds: float, tokens: int, context: int, pairs: float) -> None:
+    """Moves each term by its share in a timed step, so that the next such step is foreseen better."""
+    computes = cost[2] * tokens > cost[1]
+    parts = (cost[0], cost[1] * (not computes), cost[2] * tokens * computes, cost[3] * context, cost[4] * pairs)
+    foreseen = squares = 0.0
+    for part in parts:
+        foreseen, squares = foreseen + part, squares + part * part
+    error = math.log(min(max(seconds / foreseen, 1 / MOST_SURPRISE), MOST_SURPRISE))
+    # The larger the error, the likelier that the whole GPU is another than was thought.
+    common = abs(error) / math.log(MOST_SURPRISE)
+    for term in range(len(parts)):
+        moved = cost[term] * math.exp(LEARNING * error * (common + (1 - common) * parts[term] * foreseen / squares))
+        cost[term] = min(max(moved, FIRST_COST[term] / 1e3), FIRST_COST[term] * 1e3)
+
+
+class Pacer:
+    """Picks the prompts of a step. It only reorders vLLM's lists and narrows its budget and cap: vLLM schedules."""
+
+    def __init__(self, scheduler: Any) -> None:
+        self.scheduler, self.cost = scheduler, list(FIRST_COST)
+        self.cached: dict[Any, int] = {}
+        self.newcomers: list[Any] = []
+        self.note, self.noted_at = "", -math.inf
+
+    def _probe(self, request: Any) -> int:
+        """The tokens of a waiting prompt that the prefix cache holds. It takes no blocks."""
+        cache = self.scheduler.kv_cache_manager
+        if not cache.enable_caching or getattr(request, "skip_reading_prefix_cache", False):
+            return 0
+        return int(cache.coordinator.find_longest_cache_hit(request.block_hashes, request.num_tokens - 1)[1])
+
+    def _say(self, note: str) -> None:
+        self.note, self.noted_at = note, time.monotonic()
+
+    def _ranked(self, setting: Setting, started: list[Any], waiting: list[Any], refused: bool) -> list[Any]:
+        """Those that were preempted or have reached the limit go first, oldest first; then the least work left."""
+        cost, known, now = self.cost, self.cached, time.time()
+        self.cached = cached = {each: known[each] if each in known else self._probe(each) for each in waiting}
+
+        def rank(request: Any) -> tuple[bool, bool, float]:
+            last, waited = refused and request in cached, now - request.arrival_time
+            if request.num_preemptions or waited >= setting.overtake_limit:
+                return last, False, -waited
+            done = cached.get(request, request.num_computed_tokens)
+            return last, True, prompt_seconds(cost, request.num_tokens - done, done) - setting.ageing * waited
+
+        return sorted(started + waiting, key=rank)
+
+    def settle(self) -> None:
+        """Decodes must stand before every started prompt, or that prompt takes their share of the budget."""
+        self.scheduler.running.sort(key=_is_prompt)
+        self.cached, self.newcomers = {}, []
+
+    def plan(self, setting: Setting, budget: int, cap: int) -> tuple[int, int]:
+        """The budget and cap under which vLLM takes just the chunks that fit the step time."""
+        scheduler, cost, running = self.scheduler, self.cost, self.scheduler.running
+        started, waiting = list(filter(_is_prompt, running)), list(islice(scheduler.waiting, WINDOW))
+        prompts = started + waiting
+        if scheduler.get_request_counts()[1] != len(scheduler.waiting) or any(r.mm_features for r in prompts):
+            self._say("steps with images or streamed input take the fixed budget, in order of arrival")
+            self.settle()
+            return budget, cap
+        # If vLLM did not admit whom the last step made room for, started prompts must not make room again at once.
+        refused = any(each in waiting for each in self.newcomers)
+        prompts = self._ranked(setting, started, waiting, refused) if setting.overtake_limit else prompts
+        tokens, pairs, chunks, newcomers = len(running) - len(started), 0.0, [], []
+        context = sum(map(_computed, running)) - sum(map(_computed, started))
+        room = setting.step_time - cost[0] - cost[3] * context if setting.step_time and tokens else math.inf
+        slots, free = cap - len(running), math.inf
+        if started and setting.overtake_limit:
+            # vLLM keeps no blocks for the rest of a started prompt, so a newcomer could have it preempted.
+            free = scheduler.kv_cache_manager.block_pool.get_num_free_blocks() * scheduler.cache_config.block_size
+            free -= sum(each.num_tokens - each.num_computed_tokens for each in started)
+        for request in prompts:
+            if new := request not in started:
+                if (free := free - request.num_tokens) < 0:
+                    self._say("while the KV cache is full, started prompts are not overtaken")
+                if free < 0 or len(newcomers) >= slots:
+                    continue
+            done = self._probe(request) if new else request.num_computed_tokens
+            left, fits = request.num_tokens - done, tokens_within(cost, room, tokens, pairs, done)
+            size = min(left, budget - tokens, max(fits, 0 if chunks else MIN_CHUNK))
+            # vLLM serves started prompts before new ones, so one of those cannot be given just the rest.
+            if size <= 0 or (size < left and newcomers and not new):
+                break
+            chunks.append(request)
+            newcomers += [request] * new
+            tokens, pairs = tokens + size, pairs + size * (done + size / 2)
+            if size < left:
+                break
+        self._arrange(started, chunks, newcomers, bool(setting.overtake_limit))
+        return max(tokens, 1), min(cap, len(running) + len(newcomers))
+
+    def _arrange(self, started: list[Any], chunks: list[Any], newcomers: list[Any], reorders: bool) -> None:
+        scheduler, resting = self.scheduler, [each for each in started if each not in chunks]
+        for request in started:
+            scheduler.running.remove(request)
+        scheduler.running += [each for each in chunks if each in started] + resting
+        for request in resting:
+            request.next_decode_eligible_step = scheduler.current_step + 2
+        for request in reversed(newcomers) if reorders else ():
+            scheduler.waiting.remove_request(request)
+            scheduler.waiting.prepend_request(request)
+        self.newcomers = newcomers
 
 
 class Meter:
     """Times steps and the gaps between each request's outputs. The step thread only appends."""
 
-    def __init__(self) -> None:
+    def __init__(self, cost: list[float]) -> None:
+        self.cost = cost
         self.in_flight: deque[tuple[Any, float, int, int, float]] = deque(maxlen=64)
         self.steps: deque[tuple[int, float, int, int, float]] = deque(maxlen=STEPS_PER_STATUS)
         self.gaps: deque[tuple[float, int]] = deque(maxlen=100_000)
@@ -114,6 +283,8 @@ class Meter:
                 self.last_step_end = now
                 self.step_count += 1
                 self.steps.append((self.step_count, round(seconds, 6), tokens, context, pairs))
+                if pairs:
+                    learn(self.cost, seconds, tokens, context, pairs)
                 break
         previous: dict[float, int] = {}
         for batch in outputs.values() if isinstance(outputs, dict) else [outputs]:
@@ -130,7 +301,9 @@ class Control:
 
     def __init__(self, scheduler: Any, knob_file: Path | None, status_dir: Path | None) -> None:
         self.scheduler, self.knob_file, self.status_dir = scheduler, knob_file, status_dir
-        self.meter = Meter()
+        self.pacer = Pacer(scheduler)
+        self.meter = Meter(self.pacer.cost)
+        self.no_pacing = self.no_order = "the scheduler has stepped aside"
         self.stop = threading.Event()
         self.started_at = time.time()
         self.gap_bins: dict[int, int] = {}
@@ -139,7 +312,7 @@ class Control:
         self.message = self.floor_reason = ""
         self.active = self.stalled = False
         self.idle_since: float | None = None
-        self.launch = self.setting = self.applied = (0, 0)
+        self.launch = self.setting = self.applied = Setting(0, 0)
         self.floor = self.rank = 0
         self.chunked = self.asynchronous = False
         self.tokens_per_decode = 1
@@ -156,9 +329,9 @@ class Control:
         parallel = scheduler.parallel_config
         # vLLM resets the rank of a dense model's engines to 0, and keeps it in the index.
         self.rank = getattr(parallel, "data_parallel_index", getattr(parallel, "data_parallel_rank", 0))
-        launch = (scheduler.max_num_scheduled_tokens, getattr(scheduler, self.cap_name))
-        if not all(type(value) is int and value > 0 for value in launch):
-            raise TypeError(f"its budget and cap are {launch!r}")
+        launch = Setting(scheduler.max_num_scheduled_tokens, getattr(scheduler, self.cap_name))
+        if not all(type(value) is int and value > 0 for value in launch[:2]):
+            raise TypeError(f"its budget and cap are {launch[:2]!r}")
         self.launch = self.setting = self.applied = launch
         if not isinstance(scheduler.running, list) or not isinstance(scheduler.requests, dict):
             raise TypeError("its request lists have another shape")
@@ -168,6 +341,7 @@ class Control:
         self.tokens_per_decode = 1 + getattr(scheduler, "num_spec_tokens", 0)
         self.chunked = bool(scheduler.scheduler_config.enable_chunked_prefill)
         self.asynchronous = bool(getattr(scheduler.scheduler_config, "async_scheduling", False))
+        self.no_pacing, self.no_order = pacing_obstacles(scheduler)
         self.active = True
         if self.knob_file is None:
             self._say("neither PHASETUNE_LIVE_DIR nor PHASETUNE_KNOB_FILE is set, so the launch values stay")
@@ -185,11 +359,25 @@ class Control:
         self.setting = self.applied = self.launch
         self._say(f"stepped aside, as this vLLM's internals are not recognised ({error!r}); the launch values stay")
 
+    def in_force(self) -> Setting:
+        setting = self.launch if self.stalled or not self.active else self.setting
+        if self.no_order:
+            return Setting(setting.budget, setting.cap, 0.0 if self.no_pacing else setting.step_time)
+        return setting
+
     def before_step(self) -> None:
-        self.applied = budget, cap = self.launch if self.stalled else self.setting
-        running = len(self.scheduler.running)
+        last, self.applied, running = self.applied, self.in_force(), len(self.scheduler.running)
         # Requests admitted under a higher cap keep their share of the budget until they finish.
-        self.scheduler.max_num_scheduled_tokens = min(max(budget, running * self.tokens_per_decode), self.launch[0])
+        budget, cap = min(max(self.applied.budget, running * self.tokens_per_decode), self.launch[0]), self.applied.cap
+        try:
+            if self.applied.step_time or self.applied.overtake_limit:
+                budget, cap = self.pacer.plan(self.applied, budget, cap)
+            elif last.step_time or last.overtake_limit:
+                self.pacer.settle()
+        except Exception as error:
+            self.no_pacing = self.no_order = f"this vLLM's internals are not recognised ({error!r})"
+            self._say(f"the fixed budget holds, as {self.no_pacing}")
+        self.scheduler.max_num_scheduled_tokens = budget
         setattr(self.scheduler, self.cap_name, cap if self.gates_admission else max(cap, running))
 
     def after_step(self, step: Any, now: float) -> None:
@@ -228,8 +416,11 @@ class Control:
             return
         self.setting = safe = make_safe(asked, self.launch, self.floor, self.tokens_per_decode)
         self.stalled = False
-        self._say("" if safe == asked else f"asked for {asked[0]}/{asked[1]}, made safe as {safe[0]}/{safe[1]}")
-        logger.info("phasetune: token budget %d, batch cap %d", *safe)
+        remarks = [f"asked for {asked[0]}/{asked[1]}, made safe as {safe[0]}/{safe[1]}"] * (safe != asked)
+        remarks += [f"the fixed budget holds, as {self.no_pacing}"] * bool(safe.step_time and self.no_pacing)
+        remarks += [f"prompts keep vLLM's order, as {self.no_order}"] * bool(safe.overtake_limit and self.no_order)
+        self._say("; ".join(remarks))
+        logger.info("phasetune: %s", self.in_force())
 
     def status(self) -> dict[str, Any]:
         for _ in range(len(self.meter.gaps)):
@@ -237,15 +428,19 @@ class Control:
             key = math.ceil(math.log(max(seconds, 1e-6), GAP_GROWTH))
             self.gap_bins[key] = self.gap_bins.get(key, 0) + count
             self.gap_seconds += seconds * count
-        budget, cap = self.launch if self.stalled or not self.active else self.setting
+        budget, cap, step_time, limit, ageing = self.in_force()
+        pace = {"stepTime": step_time} if step_time else {}
+        pace |= {"overtakeLimit": limit, "ageing": ageing} if limit else {}
+        lately = self.pacer.note * (time.monotonic() - self.pacer.noted_at < NOTE_SECONDS)
         return {
-            "version": FORMAT_VERSION,
+            "version": STATUS_VERSION,
             "startedAt": self.started_at,
             "writtenAt": time.time(),
             "active": self.active,
             "stalled": self.stalled,
-            "message": self.message,
-            "inForce": {"tokenBudget": budget, "batchCap": cap},
+            "message": self.message or lately,
+            "inForce": {"tokenBudget": budget, "batchCap": cap, **pace},
+            "pacing": {"noStepTime": self.no_pacing, "noOrder": self.no_order, "cost": list(self.pacer.cost)},
             "ceiling": {"tokenBudget": self.launch[0], "batchCap": self.launch[1]},
             "floor": {"tokenBudget": self.floor, "reason": self.floor_reason},
             "chunkedPrefill": self.chunked,

@@ -9,7 +9,7 @@ import numpy as np
 
 from phasetune.errors import InputError
 from phasetune.sources.files import read_lines
-from phasetune.tuner.twin.kernel import CURVE_KNOTS
+from phasetune.tuner.twin.records import CURVE_KNOTS
 from phasetune.tuner.twin.workload import Floats
 
 LAYERS = 32

@@ -1,17 +1,18 @@
 """One pool of emulated engines in virtual time. Pods take minutes to start and to drain, and cost a GPU meanwhile."""
 
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 import numpy as np
 
+from phasetune.engine.scheduler import FIRST_COST
 from phasetune.knobs import Knobs
 from phasetune.lab.gpus import EmulatedGpu
 from phasetune.lab.router import route_and_run
 from phasetune.slo import Role
 from phasetune.tuner.cost.step import NO_TERMS
-from phasetune.tuner.twin import kernel
+from phasetune.tuner.twin import records
 from phasetune.tuner.twin.workload import Floats, Ints, Workload
 
 DEFAULT_KNOBS = Knobs(8192, 1024)
@@ -55,22 +56,23 @@ class EmulatedPool:
     ) -> None:
         """Only a `detailed` pool keeps each engine's gaps and steps."""
         self.role, self.gpu, self.launch, self.detailed = role, gpu, launch, detailed
+        self.no_pacing = "" if role == "both" else "a KV connector is in use"
         self.rng = np.random.default_rng(seed)
-        self.requests = np.zeros(len(load), kernel.REQUEST)
+        self.requests = np.zeros(len(load), records.REQUEST)
         self.requests["prompt"] = load.prompt
         self.requests["output"] = 1 if role == "prefill" else load.output
         self.requests["cached"] = load.prompt - 1 if role == "decode" else np.minimum(load.cached, load.prompt - 1)
-        self.routes = np.full(len(load), kernel.NONE, np.int16)
+        self.routes = np.full(len(load), records.NONE, np.int16)
         self.failed = np.zeros(len(load), bool)
-        self.engines = np.zeros(SLOTS, kernel.ENGINE)
+        self.engines = np.zeros(SLOTS, records.ENGINE)
         self._running, self._answering = (
             np.zeros((SLOTS, launch.batch_cap), np.int32),
             np.zeros(launch.batch_cap, np.int32),
         )
-        self._knobs, self._curves = np.zeros((SLOTS, 2), np.int64), np.zeros((SLOTS, *gpu.curves.shape))
-        self._gaps = np.zeros((SLOTS, kernel.GAP_BINS))
+        self._knobs, self._curves = np.zeros((SLOTS, 5)), np.zeros((SLOTS, *gpu.curves.shape))
+        self._gaps = np.zeros((SLOTS, records.GAP_BINS))
         self._logs = np.zeros((SLOTS, LOGGED_STEPS * detailed, 4))
-        self._config = kernel.Config(
+        self._config = records.Config(
             *(NO_TERMS, 0, 0, gpu.kv_tokens // BLOCK_SIZE, BLOCK_SIZE, True, True, True, True, 0, 0.0),
             curves=gpu.curves,
             noise=gpu.noise,
@@ -79,7 +81,7 @@ class EmulatedPool:
         """Requests that are routed and not yet reported."""
         self.pods: list[Pod] = []
         self.slices: deque[Slice] = deque(maxlen=KEPT_SLICES)
-        self.gaps = np.zeros(kernel.GAP_BINS)
+        self.gaps = np.zeros(records.GAP_BINS)
         """Of the last tick, over all engines."""
         self.now, self.gpu_seconds, self._born = 0.0, 0.0, 0
         self.new_pod_knobs: Knobs | None = None
@@ -106,16 +108,18 @@ class EmulatedPool:
             for field, value in (("head", -1), ("tail", -1), ("unseen", -1), ("blank", self._config.blocks)):
                 self.engines[field][slot] = value
             self.engines["random"][slot] = self.rng.integers(2**31)
-            self._curves[slot] = self.gpu.curves
+            self.engines["cost"][slot], self._curves[slot] = FIRST_COST, self.gpu.curves
             self.steer(pod, self.new_pod_knobs)
 
     def steer(self, pod: Pod, knobs: Knobs | None) -> None:
         pod.knobs = knobs
-        budget = min((knobs or self.launch).token_budget, self.launch.token_budget)
-        self._knobs[pod.slot] = budget, min((knobs or self.launch).batch_cap, self.launch.batch_cap, budget)
+        budget, cap, *pace = astuple((knobs.fixed() if self.no_pacing else knobs) if knobs else self.launch)
+        budget = min(budget, self.launch.token_budget)
+        self._knobs[pod.slot] = budget, min(cap, self.launch.batch_cap, budget), *pace
 
     def in_force(self, pod: Pod) -> Knobs:
-        return Knobs(*map(int, self._knobs[pod.slot]))
+        budget, cap, *pace = self._knobs[pod.slot].tolist()
+        return Knobs(int(budget), int(cap), *pace)
 
     def slow_down(self, pod: Pod, factor: float) -> None:
         self._curves[pod.slot] = self.gpu.curves * factor

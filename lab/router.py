@@ -7,15 +7,17 @@ from typing import Any
 
 from numba import njit
 
-from phasetune.tuner.twin.kernel import Config, advance, enqueue
+from phasetune.tuner.twin.kernel import advance, enqueue
+from phasetune.tuner.twin.records import Config
 
 
 @njit(inline="always")
-def _own(shared: Config, budget: int, cap: int, curves: Any) -> Config:
-    s = shared
+def _own(shared: Config, knobs: Any, running: int, curves: Any) -> Config:
+    # As under the live scheduler, requests admitted before keep their share of the budget.
+    s, budget, cap = shared, max(int(knobs[0]), running), int(knobs[1])
     return Config(
         *(s.cost, budget, cap, s.blocks, s.block_size, s.chunked, s.asynchronous, s.reserve_prompt, s.prefix_caching),
-        *(s.draft_tokens, s.accepted_tokens, curves, s.noise),
+        *(s.draft_tokens, s.accepted_tokens, curves, s.noise, knobs[2], knobs[3], knobs[4]),
     )
 
 
@@ -30,8 +32,7 @@ def route_and_run(
         time = requests[arriving[place]].ready if routing else until
         for turn in range(2 if routing else 1):
             slot = choices[place, turn] if routing else alive[place - len(arriving)]
-            # As under the live scheduler, requests admitted before keep their share of the budget.
-            config = _own(shared, max(knobs[slot, 0], engines[slot].running), knobs[slot, 1], curves[slot])
+            config = _own(shared, knobs[slot], engines[slot].running, curves[slot])
             advance(engines[slot], requests, running[slot], answering, config, time, gaps[slot], logs[slot])
         if routing:
             first, second = choices[place, 0], choices[place, 1]

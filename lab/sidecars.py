@@ -62,7 +62,9 @@ class Sidecars:
 
     def observe(self, pod: Pod, seconds: float, detail: bool) -> Observation:
         pool = self.pool
-        live = LiveStatus(True, pool.in_force(pod), pool.launch, BUDGET_FLOOR)
+        live = LiveStatus(
+            True, pool.in_force(pod), pool.launch, BUDGET_FLOOR, no_step_time=pool.no_pacing, no_order=pool.no_pacing
+        )
         observation = Observation(name=pod.name, engine=self.info, live=live)
         since = max(pool.now - seconds, pod.ready_at)
         slices = list(takewhile(lambda piece: piece.end - piece.seconds >= since - 1e-6, reversed(pool.slices)))[::-1]

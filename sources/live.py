@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic.alias_generators import to_camel
 
 from phasetune.errors import InputError, first_problem
-from phasetune.knobs import Knobs, LiveStatus, Step
+from phasetune.knobs import OLD_SCHEDULER, Knobs, LiveStatus, Step
 from phasetune.observation import Observation
 from phasetune.sources.files import read_text
 
@@ -23,6 +23,14 @@ class _Model(BaseModel):
 class _Setting(_Model):
     token_budget: int
     batch_cap: int = 0
+    step_time: float = 0.0
+    overtake_limit: float = 0.0
+    ageing: float = 0.0
+
+
+class _Pacing(_Model):
+    no_step_time: str = OLD_SCHEDULER
+    no_order: str = OLD_SCHEDULER
 
 
 class _Gaps(_Model):
@@ -45,17 +53,20 @@ class StatusFile(_Model):
     async_scheduling: bool
     steps: list[tuple[int, float, int, int, float]]
     itl: _Gaps
+    pacing: _Pacing = _Pacing()
 
     def live(self) -> LiveStatus:
         return LiveStatus(
             active=self.active,
-            knobs=Knobs(self.in_force.token_budget, self.in_force.batch_cap),
+            knobs=Knobs(**dict(self.in_force)),
             ceiling=Knobs(self.ceiling.token_budget, self.ceiling.batch_cap),
             budget_floor=self.floor.token_budget,
             chunked_prefill=self.chunked_prefill,
             async_scheduling=self.async_scheduling,
             stalled=self.stalled,
             message=self.message,
+            no_step_time=self.pacing.no_step_time,
+            no_order=self.pacing.no_order,
         )
 
 
@@ -80,7 +91,7 @@ class LiveReader:
                     _add_news(change, last, status)
         if statuses:
             # The rank that is worst off speaks for the engine.
-            worst = max(statuses, key=lambda live: (not live.active, live.stalled, live.knobs))
+            worst = max(statuses, key=lambda live: (not live.active, live.stalled, live.no_order, live.knobs))
             change.live = replace(worst, stalled=any(live.stalled for live in statuses))
         return change
 

@@ -142,6 +142,16 @@ def _day(curve: Path, lengths: Path, peak: float, rng: np.random.Generator) -> W
     return traffic.with_lengths_of(_long_trace(lengths)[0], traffic.arrivals(rate, 26 * HOUR, rng), rng)
 
 
+def mixed(traces: Path) -> Workload:
+    """Chat, with a long document in the place of every 33rd request."""
+    chat, long = (_long_trace(traces / name)[0] for name in ("azure-conv.csv", "mooncake-conversation.jsonl"))
+    rows = np.arange(16, len(chat), 33)
+    documents = np.resize(np.flatnonzero((long.prompt >= 12_000) & (long.prompt <= 40_000)), len(rows))
+    prompt, output = chat.prompt.copy(), chat.output.copy()
+    prompt[rows], output[rows] = long.prompt[documents], long.output[documents]
+    return replace(chat, prompt=prompt, output=output)
+
+
 def reference_scenarios(folder: Path) -> list[Scenario]:
     """On the public traces and GPU measurements that docs/benchmarks.md lists."""
     gpu, traces = measured_gpu(folder / "gpu" / "llama8b-rtxpro6000" / "kernel-times"), folder / "traces"
@@ -151,6 +161,7 @@ def reference_scenarios(folder: Path) -> list[Scenario]:
         replace(conversation, name="azure-conv-split", split=True),
         trace_scenario(traces / "azure-code.csv", gpu, 18),
         trace_scenario(mooncake, gpu, 6, "mooncake"),
+        Scenario("mixed", partial(_scaled, mixed(traces), 6), gpu),
         Scenario("servegen-day", partial(_day, traces / "servegen-m-large-rate.csv", mooncake, 7.0), gpu),
         *generated_scenarios(gpu)[1:],
     ]

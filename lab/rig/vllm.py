@@ -2,8 +2,10 @@
 
 import contextlib
 import json
+import os
 import shutil
-from collections.abc import Iterator
+import subprocess
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -37,6 +39,18 @@ class Engine:
     def in_force(self) -> tuple[int, int]:
         knobs = self.status()["inForce"]
         return knobs["tokenBudget"], knobs["batchCap"]
+
+
+def driven(cases: Sequence[dict[str, Any]], folder: Path) -> Any:
+    """What tests/real/drive_scheduler.py makes of each case."""
+    (folder / "cases").write_text(json.dumps(cases))
+    script = ROOT / "tests/real/drive_scheduler.py"
+    command = [VENV / "bin/python", script, VENV / "model", folder / "cases", folder / "out"]
+    env = os.environ | ENVIRONMENT | {"PYTHONPATH": str(ROOT / "engine")}
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=600)
+    if done.returncode:
+        raise RuntimeError(done.stderr[-3000:])
+    return json.loads((folder / "out").read_text())
 
 
 @contextlib.contextmanager

@@ -17,7 +17,7 @@ from phasetune.lab.target import run_loop
 from phasetune.slo import Gpus, Pool, Range, Spec
 from phasetune.tuner.cost.step import step_seconds
 from phasetune.tuner.profile import Profile
-from phasetune.tuner.twin.kernel import CURVE_KNOTS
+from phasetune.tuner.twin.records import CURVE_KNOTS
 from phasetune.tuner.twin.simulate import one_pool
 from phasetune.tuner.twin.workload import Floats, Workload
 

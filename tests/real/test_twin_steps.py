@@ -1,14 +1,13 @@
-import json
-import os
-import subprocess
+"""vLLM's own scheduler under the live one, in virtual time: against the twin, and under random abuse."""
+
+import random
 
 import numpy as np
 import pytest
 
 from phasetune.knobs import Knobs
 from phasetune.lab.rig.builders import PROFILE
-from phasetune.lab.rig.processes import ROOT
-from phasetune.lab.rig.vllm import ENVIRONMENT, VENV
+from phasetune.lab.rig.vllm import driven
 from phasetune.requests import Request
 from phasetune.tuner.twin.simulate import one_pool, simulate
 from phasetune.tuner.twin.workload import Workload
@@ -18,7 +17,13 @@ _arrivals = np.cumsum([0, *_rng.exponential(0.15, 149)]).tolist()
 REQUESTS = list(
     zip(_arrivals, _rng.integers(300, 3000, 150).tolist(), _rng.integers(1, 300, 150).tolist(), strict=True)
 )
+MIXED = [(1.5 * at, 14_000 if n % 17 == 5 else prompt // 2 + 200, out) for n, (at, prompt, out) in enumerate(REQUESTS)]
 BASE = {"budget": 2048, "cap": 256, "kvTokens": 400_000, "async": True, "chunked": True, "prefix": 0}
+BASE |= {"requests": REQUESTS, "cost": PROFILE.cost.terms()}
+LIMIT = 1.5
+STEPS = {"stepTime": 0.04}
+ORDER = {"promptOrder": "shortest", "overtakeLimit": LIMIT, "ageing": 0.1}
+PACED = {"requests": MIXED, "longest": 16_384, "knobs": STEPS | ORDER}
 CASES = {
     "defaults": {"budget": 8192, "cap": 1024},
     "small budget": {"budget": 256},
@@ -28,36 +33,94 @@ CASES = {
     "shared prefix": {"prefix": 256},
     "preemption": {"kvTokens": 16_000},
     "preemption, synchronous": {"kvTokens": 16_000, "async": False, "budget": 512},
+    "step time": PACED | {"knobs": STEPS},
+    "order": PACED | {"knobs": ORDER, "budget": 512},
+    "both": PACED,
+    "both, synchronous": PACED | {"async": False},
+    "both, low cap": PACED | {"cap": 8},
+    "both, shared prefix": PACED | {"prefix": 256},
+    "preemption, both": PACED | {"kvTokens": 20_000},
+    "preemption, both, synchronous": PACED | {"kvTokens": 20_000, "async": False},
 }
+WRONG_COSTS = {
+    f"wrong cost {factor}": PACED | {"knobs": STEPS, "firstCost": [factor * term for term in PROFILE.cost.terms()]}
+    for factor in (0.2, 5)
+}
+OBSTACLES = {
+    "requests have priorities": {"scheduling_policy": "priority"},
+    "long_prefill_token_threshold is set": {"long_prefill_token_threshold": 512},
+    "cache_aware_admission_window is set": {"cache_aware_admission_window": 8},
+    "LoRA is on": {"enable_lora": True},
+}
+SEEDS = range(12)
+
+
+def abuse(seed):
+    rng = random.Random(seed)
+    times = np.cumsum([rng.expovariate(rng.choice([3, 12])) for _ in range(120)]).tolist()
+    rows = [(at, rng.choice([65, 400, 1500, 12_000]) + rng.randrange(200), rng.randint(1, 300)) for at in times]
+    events = [(times[number] + rng.random(), number) for number in rng.sample(range(len(rows)), 15)]
+    for _ in range(12):
+        knobs = {"tokenBudget": rng.choice([64, 512, 2048]), "batchCap": rng.choice([2, 16, 256])}
+        knobs |= {"stepTime": rng.choice([0, 0.001, 0.03, 0.2])}
+        knobs |= ORDER | {"ageing": rng.choice([0, 0.1, 2])} if rng.random() < 0.8 else {}
+        events.append((rng.uniform(0, times[-1]), knobs))
+    engine = {"async": bool(seed % 2), "kvTokens": (17_000, 30_000, 400_000)[seed % 3], "prefix": rng.choice([0, 64])}
+    return PACED | engine | {"requests": rows, "events": sorted(events, key=lambda event: event[0])}
+
+
+ALL = CASES | WRONG_COSTS | {seed: abuse(seed) for seed in SEEDS}
+ALL |= {reason: PACED | {"flags": flags, "requests": MIXED[:30]} for reason, flags in OBSTACLES.items()}
 
 
 @pytest.fixture(scope="module")
-def real_steps(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("steps")
-    cases = [BASE | case | {"requests": REQUESTS, "cost": PROFILE.cost.terms()} for case in CASES.values()]
-    (folder / "cases").write_text(json.dumps(cases))
-    command = [
-        VENV / "bin/python",
-        ROOT / "tests/real/drive_scheduler.py",
-        VENV / "model",
-        folder / "cases",
-        folder / "out",
-    ]
-    done = subprocess.run(command, env=os.environ | ENVIRONMENT, capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, done.stderr[-3000:]
-    return dict(zip(CASES, json.loads((folder / "out").read_text()), strict=True))
+def real(tmp_path_factory):
+    return dict(zip(ALL, driven([BASE | case for case in ALL.values()], tmp_path_factory.mktemp("steps")), strict=True))
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_the_twin_schedules_every_step_as_vllm_does(real_steps, name):
+def test_the_twin_schedules_every_step_as_vllm_does(real, name):
     case = BASE | CASES[name]
     traits = PROFILE.engine.but(
         kv_tokens=case["kvTokens"], async_scheduling=case["async"], chunked_prefill=case["chunked"]
     )
-    load = Workload.of([Request(*row) for row in REQUESTS], case["prefix"])
-    outcome = simulate(
-        PROFILE.but(engine=traits), load, one_pool(Knobs(case["budget"], case["cap"])), log_steps=200_000
-    )
+    load = Workload.of([Request(*row) for row in case["requests"]], case["prefix"])
+    knobs = Knobs.from_json({"tokenBudget": case["budget"], "batchCap": case["cap"], **case.get("knobs", {})})
+    outcome = simulate(PROFILE.but(engine=traits), load, one_pool(knobs), log_steps=200_000)
     assert bool(outcome.preemptions) == name.startswith("preemption")
-    assert len(real_steps[name]) > 500
-    assert outcome.pools[0].steps[:, 1:].tolist() == real_steps[name]
+    assert len(real[name]["steps"]) > 500
+    assert outcome.pools[0].steps[:, 1:].tolist() == real[name]["steps"]
+
+
+@pytest.mark.parametrize("name", WRONG_COSTS)
+def test_a_cost_that_is_five_times_off_is_corrected_within_thirty_steps(real, name):
+    steps = zip(real[name]["seconds"], real[name]["steps"], strict=True)
+    paced = [seconds for seconds, (_, context, pairs) in steps if context and pairs][30:]
+    assert max(paced) < 1.25 * STEPS["stepTime"]
+    assert np.median(paced) == pytest.approx(STEPS["stepTime"], rel=0.05)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_every_request_finishes_whole_and_none_is_overtaken_past_the_limit(real, seed):
+    result, asked = real[seed], [row[2] for row in ALL[seed]["requests"]]
+    aborted = {event for _, event in ALL[seed]["events"] if isinstance(event, int)}
+    pairs = enumerate(zip(result["tokens"], asked, strict=True))
+    assert all(got == wanted or (got is None and number in aborted) for number, (got, wanted) in pairs)
+    assert result["overtaken"] < LIMIT
+    assert (result["status"]["active"], result["status"]["stalled"]) == (True, False)
+    assert not result["status"]["pacing"]["noOrder"]
+
+
+def test_the_abuse_included_preemptions_aborts_and_prompts_that_reached_the_limit(real):
+    assert 0.8 * LIMIT < max(each["overtaken"] for each in real.values()) < LIMIT
+    assert sum(real[seed]["preemptions"] for seed in SEEDS) > 5
+    assert all(None in real[seed]["tokens"] for seed in SEEDS)
+
+
+@pytest.mark.parametrize("reason", OBSTACLES)
+def test_it_says_what_keeps_it_from_pacing(real, reason):
+    status = real[reason]["status"]
+    assert reason in status["message"]
+    assert "overtakeLimit" not in status["inForce"]
+    assert ("stepTime" in status["inForce"]) == (reason == "requests have priorities")
+    assert real[reason]["tokens"] == [row[2] for row in MIXED[:30]]

@@ -1,62 +1,20 @@
-"""vLLM's first-come-first-served scheduler, step by step, compiled with Numba.
+"""vLLM's scheduler, step by step, compiled with Numba.
 
 A step is decided at one time and ends at another. Under async scheduling the next step is decided when this one
 starts, so a request that finishes in it holds its slot and its blocks for one more decision.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numba import njit
 
 from phasetune.tuner.cost.step import step_seconds
+from phasetune.tuner.twin.pacing import cached_tokens, learn, plan
+from phasetune.tuner.twin.records import GAP_BINS, GAP_GROWTH, GAP_SMALLEST, LATEST, MANY, NONE, Config
 
-NONE = -1
-MANY = 1 << 30
-LATEST = -1.0
-"""As the time of a request's last output: the end of its engine's latest step. It saves a write per token."""
-GAP_SMALLEST, GAP_GROWTH, GAP_BINS = 1e-4, 1.005, 3700
 _GAP_SCALE = 1 / math.log(GAP_GROWTH)
-
-FORMULA = np.zeros((0, 0))
-CURVE_KNOTS = 2.0 ** (np.arange(160) / 4)
-
-REQUEST = np.dtype(
-    [(name, np.float64) for name in ("ready", "seen", "scheduled", "first", "last", "credit")]
-    + [(name, np.int32) for name in ("prompt", "output", "cached", "shared", "computed", "produced", "blocks")]
-    + [(name, np.int32) for name in ("next", "kept", "prefilled")]
-    + [("kept_at", np.int64)],
-    align=True,
-)
-ENGINE = np.dtype(
-    [(name, np.float64) for name in ("decide_at", "busy_until", "gap_seconds")]
-    + [(name, np.int64) for name in ("running", "head", "tail", "unseen", "unfinished", "random")]
-    # Free blocks are blank, or wait in a queue with their content until they are evicted.
-    + [(name, np.int64) for name in ("blank", "evictable", "evicted")]
-    + [(name, np.int64) for name in ("steps", "preemptions", "peak_tokens", "peak_running", "peak_context")],
-    align=True,
-)
-
-
-class Config(NamedTuple):
-    cost: Any
-    """The Terms of a StepCost."""
-    budget: int
-    cap: int
-    blocks: int
-    block_size: int
-    chunked: bool
-    asynchronous: bool
-    reserve_prompt: bool
-    prefix_caching: bool
-    draft_tokens: int
-    accepted_tokens: float
-    curves: Any = FORMULA
-    """Emulated GPUs put measured curves in the formula's place: seconds by tokens, cached tokens and pairs."""
-    noise: float = 0.0
-
-
 _step_seconds = njit(inline="always")(step_seconds)
 
 
@@ -97,10 +55,13 @@ def _run_step(engine: Any, config: Config, tokens: int, context: int, pairs: flo
     if len(config.curves):
         seconds = _on_curve(config.curves[0], tokens) + _on_curve(config.curves[1], context)
         seconds += _on_curve(config.curves[2], pairs) if pairs else 0.0
-        engine.random = (engine.random * 1103515245 + 12345) % 2**31
-        seconds *= 1 + config.noise * (engine.random / 2**30 - 1)
     else:
         seconds = _step_seconds(config.cost, tokens, context, pairs, decodes)
+    if config.noise:
+        engine.random = (engine.random * 1103515245 + 12345) % 2**31
+        seconds *= 1 + config.noise * (engine.random / 2**30 - 1)
+    if pairs and (config.step_time or config.overtake_limit or len(config.curves)):
+        learn(engine.cost, seconds, tokens, context, pairs)
     engine.busy_until = start + seconds
     engine.decide_at = start if config.asynchronous else engine.busy_until
     if len(log):
@@ -128,6 +89,7 @@ def _make_room(engine: Any, requests: Any, running: Any, slot: int, blocks: int,
             victim.last = engine.busy_until
         if victim.produced < victim.output:
             engine.preemptions += 1
+            victim.preempted = True
             victim.next, engine.head = engine.head, index
             if victim.next == NONE:
                 engine.tail = index
@@ -136,13 +98,8 @@ def _make_room(engine: Any, requests: Any, running: Any, slot: int, blocks: int,
 @njit(inline="always")
 def _admit(engine: Any, request: Any, budget: int, config: Config) -> int:
     """The tokens that the first waiting request gets in this step: none if it does not fit."""
-    known = request.prompt + request.produced
-    if request.scheduled < 0:
-        hit, computed = 0, max(request.cached, request.shared)
-    else:
-        hit = max(0, request.kept - max(0, engine.evicted - request.kept_at))
-        hit = min(hit, (known - 1 - request.shared) // config.block_size)
-        computed = request.shared + hit * config.block_size
+    known, computed = request.prompt + request.produced, cached_tokens(engine, request, config.block_size)
+    hit = 0 if request.scheduled < 0 else (computed - request.shared) // config.block_size
     tokens = min(known - computed, budget)
     blocks = _blocks_for(request, computed + tokens, config)
     needed = _blocks_for(request, known, config) if config.reserve_prompt else blocks
@@ -237,7 +194,10 @@ def advance(
                     kept += 1
             engine.running = kept
 
-        budget, context, pairs, answers, slot, preempted = config.budget, 0, 0.0, 0, 0, False
+        granted, cap, paced = config.budget, config.cap, bool(config.step_time or config.overtake_limit)
+        if paced:
+            granted, cap = plan(engine, requests, running, config)
+        budget, context, pairs, answers, slot, preempted = granted, 0, 0.0, 0, 0, False
         steady, least_left = 0, MANY
         while budget > 0:
             if not config.draft_tokens:
@@ -250,7 +210,7 @@ def advance(
             drafted = False
             if slot < engine.running:
                 request = requests[running[slot]]
-                if request.produced == request.output:
+                if request.produced == request.output or (paced and request.resting):
                     slot += 1
                     continue
                 tokens = request.prompt + request.produced - request.computed
@@ -266,7 +226,7 @@ def advance(
                     _allocate(engine, blocks)
                     request.blocks += blocks
             else:
-                if preempted or engine.head == engine.unseen or engine.running >= config.cap:
+                if preempted or engine.head == engine.unseen or engine.running >= cap:
                     break
                 request = requests[engine.head]
                 tokens = _admit(engine, request, budget, config)
@@ -274,6 +234,7 @@ def advance(
                     break
                 running[slot], engine.head = engine.head, request.next
                 engine.running += 1
+                engine.refused -= paced
             budget -= tokens
             if tokens == 1 or drafted:
                 context += request.computed
@@ -284,7 +245,8 @@ def advance(
                 request.computed += tokens
             if not drafted:
                 request.prefilled = request.computed
-            if request.computed == request.prompt + request.produced:
+            request.in_prompt, request.resting = request.computed < request.prompt + request.produced, False
+            if not request.in_prompt:
                 answering[answers] = running[slot]
                 answers += 1
             slot += 1
@@ -292,12 +254,12 @@ def advance(
         for starved in range(slot, engine.running):
             if requests[running[starved]].last == LATEST:
                 requests[running[starved]].last = engine.busy_until
-        if budget == config.budget:
+        if budget == granted:
             engine.decide_at = max(engine.decide_at, engine.busy_until)
             continue
         previous = engine.busy_until
-        _run_step(engine, config, config.budget - budget, context, pairs, steady + answers, log)
-        engine.peak_tokens = max(engine.peak_tokens, config.budget - budget)
+        _run_step(engine, config, granted - budget, context, pairs, steady + answers, log)
+        engine.peak_tokens = max(engine.peak_tokens, granted - budget)
         engine.peak_running = max(engine.peak_running, engine.running)
         engine.peak_context = max(engine.peak_context, context)
         in_step = steady
@@ -345,7 +307,7 @@ def run_pool(requests: Any, engines: Any, routes: Any, config: Config, gaps: Any
     for number in range(len(engines)):
         engine = engines[number]
         engine.head = engine.tail = engine.unseen = NONE
-        engine.blank = config.blocks
+        engine.blank, engine.random = config.blocks, number
     for index in range(len(requests)):
         route = routes[index]
         if route == NONE:

@@ -7,17 +7,18 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from phasetune.distributions import nearest_rank
+from phasetune.engine.scheduler import FIRST_COST
 from phasetune.errors import InputError
 from phasetune.knobs import Knobs
 from phasetune.requests import Request
 from phasetune.slo import Role
 from phasetune.tuner.cost.step import FITTED, StepCost
 from phasetune.tuner.profile import EngineTraits, Profile
-from phasetune.tuner.twin import kernel
+from phasetune.tuner.twin import kernel, records
 from phasetune.tuner.twin.workload import PREFIX_BLOCK_TOKENS, Floats, Ints, Workload
 
 Router = Literal["round-robin", "least-requests", "random"]
-GAP_EDGES = kernel.GAP_SMALLEST * kernel.GAP_GROWTH ** np.arange(kernel.GAP_BINS + 1)
+GAP_EDGES = records.GAP_SMALLEST * records.GAP_GROWTH ** np.arange(records.GAP_BINS + 1)
 
 
 class PoolSetting(NamedTuple):
@@ -86,7 +87,7 @@ class Outcome:
             if not self.count(phase):
                 return 0.0
             index = np.searchsorted(self._gaps_reached, nearest_rank(q, self.count(phase)))
-            return float(GAP_EDGES[index] * kernel.GAP_GROWTH**0.5)
+            return float(GAP_EDGES[index] * records.GAP_GROWTH**0.5)
         samples = self.samples(phase)
         rank = int(nearest_rank(q, len(samples))) - 1
         return float(np.partition(samples, rank)[rank]) if len(samples) else 0.0
@@ -149,7 +150,7 @@ def _routes(count: int, replicas: int, router: Router) -> Ints:
     if router == "random":
         return np.random.default_rng(0).integers(replicas, size=count)
     if router == "least-requests" and replicas > 1:
-        return np.full(count, kernel.NONE)
+        return np.full(count, records.NONE)
     return np.arange(count) % replicas
 
 
@@ -165,7 +166,7 @@ def _serve(
     kv_tokens = profile.kv_tokens_for(load.prompt, load.output)
     # vLLM keeps one block back as a placeholder.
     blocks = int(kv_tokens * (1 + traits.kv_gain)) // size - 1 - shared // size
-    requests = np.zeros(len(load), kernel.REQUEST)
+    requests = np.zeros(len(load), records.REQUEST)
     requests["ready"], requests["prompt"], requests["output"] = ready, load.prompt, load.output
     requests["cached"] = np.minimum(load.cached, load.prompt - 1)
     if shared:
@@ -178,7 +179,9 @@ def _serve(
         )
     if not traits.chunked_prefill and longest_request(load) > pool.knobs.token_budget:
         raise InputError(f"without chunked prefill the budget must hold the longest request, {longest_request(load):,}")
-    config = kernel.Config(
+    # Paced steps all end close to their target, so there the tail of the gaps is made by the noise.
+    knobs = pool.knobs if traits.paces else pool.knobs.fixed()
+    config = records.Config(
         profile.cost.for_kernel(),
         budget=int(pool.knobs.token_budget),
         cap=int(pool.knobs.batch_cap),
@@ -190,7 +193,12 @@ def _serve(
         prefix_caching=traits.prefix_caching,
         draft_tokens=traits.draft_tokens,
         accepted_tokens=float(traits.accepted_tokens),
+        noise=traits.step_noise if knobs.step_time else 0.0,
+        step_time=float(knobs.step_time),
+        overtake_limit=float(knobs.overtake_limit),
+        ageing=float(knobs.ageing),
     )
-    engines, gaps, log = np.zeros(pool.replicas, kernel.ENGINE), np.zeros(kernel.GAP_BINS), np.zeros((log_steps, 4))
+    engines, gaps, log = np.zeros(pool.replicas, records.ENGINE), np.zeros(records.GAP_BINS), np.zeros((log_steps, 4))
+    engines["cost"] = np.maximum(profile.cost.terms(), np.array(FIRST_COST) / 1e3)
     kernel.run_pool(requests, engines, _routes(len(load), pool.replicas, router), config, gaps, log)
     return Served(requests, engines, gaps, log[: engines["steps"][0]])

@@ -1,0 +1,53 @@
+"""What the twin's compiled code works on: a record for each request and engine, and a pool's settings."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+NONE = -1
+MANY = 1 << 30
+LATEST = -1.0
+"""As the time of a request's last output: the end of its engine's latest step. It saves a write per token."""
+GAP_SMALLEST, GAP_GROWTH, GAP_BINS = 1e-4, 1.005, 3700
+
+FORMULA = np.zeros((0, 0))
+CURVE_KNOTS = 2.0 ** (np.arange(160) / 4)
+
+REQUEST = np.dtype(
+    [(name, np.float64) for name in ("ready", "seen", "scheduled", "first", "last", "credit")]
+    + [(name, np.int32) for name in ("prompt", "output", "cached", "shared", "computed", "produced", "blocks")]
+    + [(name, np.int32) for name in ("next", "kept", "prefilled")]
+    + [("kept_at", np.int64), *((name, np.bool_) for name in ("in_prompt", "resting", "preempted"))],
+    align=True,
+)
+ENGINE = np.dtype(
+    [(name, np.float64) for name in ("decide_at", "busy_until", "gap_seconds")]
+    + [(name, np.int64) for name in ("running", "head", "tail", "unseen", "unfinished", "random")]
+    # Free blocks are blank, or wait in a queue with their content until they are evicted.
+    + [(name, np.int64) for name in ("blank", "evictable", "evicted")]
+    + [(name, np.int64) for name in ("steps", "preemptions", "peak_tokens", "peak_running", "peak_context")]
+    # The pacer's own estimate of the step cost, and the newcomers that vLLM still owed it after the last step.
+    + [("cost", np.float64, (5,)), ("refused", np.int64)],
+    align=True,
+)
+
+
+class Config(NamedTuple):
+    cost: Any
+    """The Terms of a StepCost."""
+    budget: int
+    cap: int
+    blocks: int
+    block_size: int
+    chunked: bool
+    asynchronous: bool
+    reserve_prompt: bool
+    prefix_caching: bool
+    draft_tokens: int
+    accepted_tokens: float
+    curves: Any = FORMULA
+    """Emulated GPUs put measured curves in the formula's place: seconds by tokens, cached tokens and pairs."""
+    noise: float = 0.0
+    step_time: float = 0.0
+    overtake_limit: float = 0.0
+    ageing: float = 0.0
