@@ -8,7 +8,7 @@ SOURCES := $(sort $(shell find core sources exporters analysis tuner controller 
 INSTALLED := .venv/installed-$(firstword $(shell echo $(SOURCES) | cksum))
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test lint test-real test-install rig retune lock generate image test-cluster e2e e2e-images chaos
+.PHONY: install demo test lint test-real test-gpu test-install rig retune lock generate image test-cluster e2e e2e-images chaos
 
 install: $(INSTALLED)
 
@@ -56,6 +56,9 @@ rig: install .venv-vllm/ready
 
 test-real: rig .tools/prometheus .tools/grafana/ready .tools/chromium
 	$(BIN)/pytest tests/real
+
+test-gpu: install
+	PYTHON=$(PYTHON) tests/real/on-gpu
 
 test-install: install
 	$(BIN)/pytest tests/install

@@ -147,7 +147,7 @@ class Examination:
             yield "unexplained", f"first tokens take {took(seconds)}, and neither a queue nor long prompts were seen"
 
     def decoding(self, objective: Objective) -> Reasons:
-        engine, (phase, q, target) = self.engine, objective
+        engine, (phase, q, target, _) = self.engine, objective
         quiet, slow = engine.quiet_step, engine.at(phase, q)
         batch = f"a step without prefill takes {took(quiet)}, with {engine.mean_running:.0f} requests running"
         if self.case.split:

@@ -136,8 +136,8 @@ class _Inquiry:
 
     def _explain(self, check: Check) -> Iterator[_Sign]:
         objective = check.objective
-        phase, q, target = objective
-        served = self.service.phases.get(phase)
+        phase, q, target, _ = objective
+        served = self.service.samples(objective)
         if phase != "itl" and (served is None or served.quantile(q).value <= target):
             # The requests that were served were on time, so the others break the objective.
             yield from self._still_waiting(objective, False) if phase in WAITING_PHASES else ()
@@ -172,7 +172,7 @@ class _Inquiry:
 
     def _over(self, pool: list[Symptoms], objective: Objective) -> list[Symptoms]:
         """The engines that miss the objective by themselves, or else the nearest. The worst comes first."""
-        phase, q, target = objective
+        phase, q, target, _ = objective
         ranked = sorted(pool, key=lambda each: (-each.at(phase, q), -each.peak_waiting))
         over = [each for each in ranked if each.at(phase, q) > target] or ranked[:1]
         # SGLang's ranks share their latencies, and only their queues tell them apart.

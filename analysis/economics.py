@@ -53,14 +53,14 @@ def rates(service: Service) -> Rates:
     return Rates(len(requests) / seconds, prompt / seconds, output / seconds)
 
 
-def request_limits(objectives: Sequence[Objective]) -> dict[str, float]:
+def request_limits(objectives: Sequence[Objective]) -> list[Objective]:
     """A request is held to the target of each phase's highest percentile. ITL is not a figure of one request."""
-    return {each.phase: each.target for each in sorted(objectives) if each.phase != "itl"}
+    return list({each.series: each for each in sorted(objectives) if each.phase != "itl"}.values())
 
 
-def _good(requests: list[Request], limits: dict[str, float]) -> list[Request]:
-    for phase, limit in limits.items():
-        requests = [request for request in requests if (getattr(request, phase) or 0.0) <= limit]
+def _good(requests: list[Request], limits: list[Objective]) -> list[Request]:
+    for phase, _, limit, prompts in limits:
+        requests = [r for r in requests if (getattr(r, phase) or 0.0) <= limit or not prompts.hold(r.prompt_tokens)]
     return requests
 
 
@@ -69,14 +69,14 @@ def good_share(objectives: Sequence[Objective], service: Service) -> Estimate | 
     limits = request_limits(objectives)
     if not limits:
         return None
-    unserved = max(unserved_count(each, service) for each in objectives if limits.get(each.phase) == each.target)
+    unserved = max(unserved_count(each, service) for each in limits)
     served = 1 - unserved / max(unserved + service.lost.served, MIN_SAMPLES)
     timed = [request for request in service.requests if request.ttft is not None]
-    if timed and all(phase in service.phases for phase in limits):
+    if timed and all(each.phase in service.phases for each in limits):
         share = served * len(_good(timed, limits)) / len(timed)
         return Estimate(share, share, share)
-    histograms = [service.back.histograms.get(phase) for phase in limits]
-    bounds = [h.share_within(limit) for h, limit in zip(histograms, limits.values(), strict=True) if h and h.count]
+    histograms = [service.back.histograms.get(each.series) for each in limits]
+    bounds = [h.share_within(each.target) for h, each in zip(histograms, limits, strict=True) if h and h.count]
     if service.split or len(bounds) < len(limits):
         return None
     # Histograms do not tell whether the same requests miss each objective, or different ones.

@@ -8,8 +8,8 @@ from operator import attrgetter
 from phasetune.analysis.unserved import Lost, lost
 from phasetune.distributions import Distribution, Sketch, Sum
 from phasetune.observation import Observation, merged
-from phasetune.requests import Request
-from phasetune.slo import Role
+from phasetune.requests import Prompts, Request
+from phasetune.slo import Objective, Role
 
 MIN_JOINED_SHARE = 0.5
 JOINED_PHASES = ("handover", "ttft", "e2e")
@@ -90,6 +90,15 @@ class Service:
     @property
     def levels(self) -> list[str]:
         return list(dict.fromkeys(self.front.levels + self.back.levels))
+
+    def ttft_of(self, prompts: Prompts) -> Distribution | None:
+        if not self.split:
+            return self.front.ttft_of(prompts)
+        values = [each.ttft for each in self.requests if each.ttft is not None and prompts.hold(each.prompt_tokens)]
+        return Sketch.of(values) if values and self.joined else None
+
+    def samples(self, objective: Objective) -> Distribution | None:
+        return self.ttft_of(objective.prompts) if objective.ranged else self.phases.get(objective.phase)
 
     @cached_property
     def phases(self) -> dict[str, Distribution]:

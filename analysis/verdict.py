@@ -11,6 +11,7 @@ from phasetune.analysis.unserved import hung_seconds as hung_seconds
 from phasetune.analysis.unserved import mean_wait as mean_wait
 from phasetune.distributions import Distribution, Estimate
 from phasetune.observation import Observation
+from phasetune.requests import Prompts
 from phasetune.slo import Objective
 from phasetune.units import format_duration
 
@@ -121,7 +122,10 @@ def _checked(objective: Objective, service: Service) -> Check:
     reasons += [f"at least {unserved - loss.total:,.0f} requests still wait beyond the target"] * (
         unserved > loss.total
     )
-    return check(objective, service.phases.get(objective.phase), _share(unserved, service), "; ".join(reasons))
+    samples = service.samples(objective)
+    if objective.ranged and samples is None and service.ttft_of(Prompts()):
+        return Check(objective, "met", note="no such prompt came")
+    return check(objective, samples, _share(unserved, service), "; ".join(reasons))
 
 
 def hangs(engine: Observation) -> Iterator[tuple[Observation, str, bool]]:
@@ -160,7 +164,7 @@ def judge(objectives: Sequence[Objective], service: Service) -> Verdict:
 def verdict_of(
     objectives: Sequence[Objective], phases: Mapping[str, Distribution], missed: float = 0.0, faults: Sequence[str] = ()
 ) -> Verdict:
-    return _verdict(tuple(check(each, phases.get(each.phase), missed) for each in objectives), faults, ())
+    return _verdict(tuple(check(each, phases.get(each.series), missed) for each in objectives), faults, ())
 
 
 def _verdict(checks: tuple[Check, ...], faults: Sequence[str], doubts: Sequence[str]) -> Verdict:

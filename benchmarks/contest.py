@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks.rivals import RULES, digest, in_hindsight, kept, with_threshold
 from benchmarks.scenarios import DAY, scenarios
 from phasetune.lab.bench import results
-from phasetune.lab.bench.contest import DEPLOYED, Entry
+from phasetune.lab.bench.contest import DEPLOYED, WITH_ORDER, Entry
 from phasetune.lab.bench.scenarios import BURST_BEGINS, MAX_GPUS, SLOS
 from phasetune.lab.fleet import MINUTE, EmulatedFleet
 from phasetune.lab.rig.processes import ROOT
@@ -23,14 +23,15 @@ BEST_DEPLOYED = "llm-d-slo"
 """By `benchmarks.rivals`."""
 
 
-def own(name: str, slo: str, seed: int, label: str) -> tuple[Entry, float]:
+def own(name: str, slo: str, seed: int, label: str, order: bool = False) -> tuple[Entry, float]:
     """A run of phasetune, and the seconds that it took. It is kept until the code changes."""
 
     def run() -> tuple[Entry, float]:
         contest, began = in_hindsight(name, slo, seed, label)[0], time.process_time()
-        return contest.phasetune(contest.arena(seed), label), time.process_time() - began
+        spec = contest.spec(WITH_ORDER) if order else None
+        return contest.phasetune(contest.arena(seed), label, spec), time.process_time() - began
 
-    return kept(OWN / f"{name}.{slo}.{seed}.{label}.pickle", run)
+    return kept(OWN / f"{name}.{slo}.{seed}.{label}{'.order' * order}.pickle", run)
 
 
 def _rivals(name: str, slo: str, seed: int, label: str) -> list[Entry]:
@@ -41,13 +42,14 @@ def _rivals(name: str, slo: str, seed: int, label: str) -> list[Entry]:
     return [*found, Entry(name, slo, seed, BEST_DEPLOYED + DEPLOYED, label, result)]
 
 
-def table(names: Sequence[str], seeds: Sequence[int], label: str) -> None:
+def table(names: Sequence[str], seeds: Sequence[int], label: str, order: bool) -> None:
     entries: list[Entry] = []
     print("scenario, SLO, GPU-hours, attainment (worst), over the cheapest rival, over the deployed, changes an hour")
+    print("and the TTFT p95 of the longest 2% of prompts")
     for slo in SLOS:
         for name in names:
             chosen = seeds[:1] if name == DAY else seeds
-            timed = [own(name, slo, seed, label) for seed in chosen]
+            timed = [own(name, slo, seed, label, order) for seed in chosen]
             mine, others = [entry for entry, _ in timed], [e for s in chosen for e in _rivals(name, slo, s, label)]
             entries += mine + others
             (row,) = results.comparisons(mine + others, missed=inf if scenarios()[name].foreseeable else None)
@@ -55,6 +57,7 @@ def table(names: Sequence[str], seeds: Sequence[int], label: str) -> None:
             cells += [f"{row['attainment']:.1%} ({min(each.result.attainment for each in mine):.1%})"]
             cells += [results.format_ratio(row[key]) if row[key] else "" for key in ("overRival", "overDeployed")]
             cells += [f"{median(60 * each.details['scalings'] / len(each.result.minutes) for each in mine):.1f}"]
+            cells += [f"{median(each.details['longestPromptsTtftP95'] or inf for each in mine):.1f} s"]
             print("|", " | ".join(cells), f"| {median(seconds for _, seconds in timed):.0f} s a run", flush=True)
     print(*results.summary(entries), sep="\n")
 
@@ -93,9 +96,10 @@ def main() -> None:
     parser.add_argument("scenarios", nargs="*", help="default: all")
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--knobs", choices=["tuned", "default"], default="tuned", help="what it starts from")
+    parser.add_argument("--order", action="store_true", help="let phasetune reorder prompts")
     arguments = parser.parse_args()
     if arguments.what == "table":
-        table(arguments.scenarios or list(scenarios()), range(arguments.seeds), arguments.knobs)
+        table(arguments.scenarios or list(scenarios()), range(arguments.seeds), arguments.knobs, arguments.order)
     elif arguments.what == "burst":
         burst(range(arguments.seeds))
     else:

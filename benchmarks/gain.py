@@ -1,121 +1,151 @@
-"""The highest load that real vLLM carries within an SLO, on its defaults and on phasetune's choice.
+"""The highest load that real vLLM carries within an SLO: on the best fixed knobs, and on phasetune's.
 
-The stand-in's delays come from measured kernel times, not from the twin's formula. Each probe is also run on the
-emulated fleet, which checks that against real vLLM.
+`phasetune run` starts from vLLM's defaults, with leave to reorder prompts. Without --gpu the engine runs on the
+stand-in, whose delays come from measured kernel times and not from the twin's formula. Every figure is the client's.
 """
 
+import argparse
 import asyncio
+import contextlib
 import json
-import math
 import sys
 import tempfile
+import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import yaml
 
-from phasetune.controller.decide.state import Study
 from phasetune.controller.local.target import load_state
-from phasetune.knobs import Knobs, knob_file_text
-from phasetune.lab.bench.scenarios import trace_scenario
-from phasetune.lab.fleet import EmulatedFleet, gap_quantile, quantile
+from phasetune.knobs import Knobs
+from phasetune.lab import traffic
+from phasetune.lab.bench.scenarios import SLACK, mixed
 from phasetune.lab.gpus import measured_gpu
-from phasetune.lab.replay import replay
-from phasetune.lab.rig.processes import DATA, PHASETUNE, free_port, running, sidecar, wait_for
-from phasetune.lab.rig.vllm import Engine, vllm
+from phasetune.lab.replay import Replayed, replay
+from phasetune.lab.rig.probes import Probe, Prober, faster, poisson
+from phasetune.lab.rig.processes import DATA, PHASETUNE, ROOT, free_port, running, sidecar
+from phasetune.lab.rig.vllm import VENV, Engine, curves_file, vllm
 from phasetune.requests import Request
+from phasetune.slo import Objective, objectives_document
 from phasetune.sources.traces import read_trace
-from phasetune.tuner.twin.records import CURVE_KNOTS
-from phasetune.tuner.twin.simulate import one_pool
+from phasetune.tuner.profile import Profile
+from phasetune.tuner.twin.capacity import Ladder
+from phasetune.tuner.twin.simulate import one_pool, simulate
 from phasetune.tuner.twin.workload import Workload
-from phasetune.units import format_percentile
 
-TRACE, KERNELS = DATA / "traces/azure-code.csv", DATA / "gpu/llama8b-rtxpro6000/kernel-times"
-REQUESTS, LEARNING_RATE = 400, 2.0
-STRIDE, RESOLUTION, MOST_PROBES = 1.12, 1.07, 8
-ALLOWED_ERROR = 0.2
+KERNELS = DATA / "gpu/llama8b-rtxpro6000/kernel-times"
+WORKLOADS = ("mixed", "azure-conv", "azure-code", "generated")
+REQUESTS, IDLE_REQUESTS, IDLE_TOKENS = 500, 99, 16
+LEARNING_LOAD, MOST_LEARNING_SECONDS = 0.4, 900
+"""Of the rate at which prompts alone would keep the GPU busy."""
+BUDGETS, CAPS = (256, 384, 512, 768, 1024, 1280, 1536, 2048, 4096, 8192), (32, 64, 1024)
+LONG_CONTEXT = ("--hf-overrides", json.dumps({"max_position_embeddings": 49_152}))
 
 
-class Experiment:
-    def __init__(self) -> None:
-        self.gpu, rng = measured_gpu(KERNELS), np.random.default_rng(0)
-        self.objectives = trace_scenario(TRACE, self.gpu, 1).objectives("itl")
-        known = read_trace(TRACE).requests
-        gaps = rng.exponential(size=REQUESTS)
-        times, rows = np.cumsum(gaps / gaps.mean()).tolist(), rng.integers(len(known), size=REQUESTS)
-        self.requests = [known[row]._replace(arrival=at) for row, at in zip(rows, times, strict=True)]
-        """At one a second. Every probe sends the same ones, faster."""
+def lengths(name: str) -> Workload:
+    if name == "generated":
+        rng = np.random.default_rng(0)
+        load = traffic.generated(np.arange(20_000.0), rng)
+        load.prompt[16::33] = rng.integers(12_000, 40_000, len(load.prompt[16::33]))
+        return load
+    traces = DATA / "traces"
+    return mixed(traces) if name == "mixed" else Workload.of(read_trace(traces / f"{name}.csv").requests)
 
-    def at(self, rate: float) -> list[Request]:
-        return [each._replace(arrival=each.arrival / rate) for each in self.requests]
 
-    def emulated(self, knobs: Knobs, rate: float) -> list[float]:
-        fleet = EmulatedFleet(Workload.of(self.at(rate)), self.gpu, one_pool(knobs))
-        gaps = np.zeros_like(fleet.back.gaps)
-        while not fleet.finished or len(fleet.back.open):
-            fleet.run()
-            gaps += fleet.back.gaps
-        return [
-            gap_quantile(gaps, q) if phase == "itl" else quantile(fleet.client_times(phase, slice(None)), q)
-            for phase, q, _ in self.objectives
-        ]
+def idle_figures(engine: Engine, requests: list[Request]) -> tuple[list[Objective], float]:
+    """Targets of five times what requests get one at a time, and their mean TTFT."""
+    whole = Replayed()
+    for request in requests[:IDLE_REQUESTS]:
+        alone = asyncio.run(replay(engine.url, [request._replace(arrival=0.0, output_tokens=IDLE_TOKENS)], "m"))
+        whole.requests, whole.outputs = whole.requests + alone.requests, whole.outputs + alone.outputs
+    phases = whole.observation().phases()
+    asked = (("ttft", 0.95), ("tpot", 0.95), ("itl", 0.99))
+    targets = [Objective(name, q, float(f"{SLACK * phases[name].quantile(q).value:.2g}")) for name, q in asked]
+    return targets, phases["ttft"].mean
 
-    def holds(self, engine: Engine, rate: float) -> bool:
-        result, knobs = asyncio.run(replay(engine.url, self.at(rate))), Knobs(*engine.in_force())
-        phases = result.observation().phases()
-        real = [phases[phase].quantile(q).value for phase, q, _ in self.objectives]
-        rows = list(zip(self.objectives, real, self.emulated(knobs, rate), strict=True))
-        met = not result.errors and all(value <= each.target for each, value, _ in rows)
-        figures = "; ".join(
-            f"{each.name} {1e3 * value:.0f} ms, emulated {1e3 * other:.0f}" for each, value, other in rows
-        )
-        print(f"{knobs} at {rate:.2f}/s: {'met' if met else 'broken'}: {figures}", flush=True)
-        return met
 
-    def highest(self, engine: Engine, guess: float) -> float:
-        good, bad, rate = 0.0, math.inf, guess
-        for _ in range(MOST_PROBES):
-            good, bad = (rate, bad) if self.holds(engine, rate) else (good, rate)
-            if good and bad / good <= RESOLUTION:
-                return math.sqrt(good * bad)
-            rate = good * STRIDE if bad == math.inf else math.sqrt(good * bad) if good else bad / STRIDE
-        sys.exit(f"no highest load was found within {MOST_PROBES} probes of {guess:.2f} requests/s")
+def tuned(prober: Prober, exporter: str, load: list[Request], folder: Path) -> tuple[Profile, Knobs]:
+    """The twin that `phasetune run` fitted to vLLM's defaults, and the first knobs that it promoted."""
+    pool = {"endpoints": [{"url": exporter, "liveDir": str(prober.engine.live_dir)}], "manage": ["knobs", "order"]}
+    spec = {"objectives": objectives_document(prober.objectives), "mode": "Apply", "pools": [pool]}
+    file, state, began = folder / "slo.yaml", folder / "state", time.monotonic()
+    file.write_text(yaml.safe_dump({"apiVersion": "phasetune.io/v1alpha1", "kind": "InferenceSLO", "spec": spec}))
 
-    def studied(self, engine: Engine, exporter_url: str, folder: Path) -> Study:
-        """What `phasetune run` recommends after watching the defaults under load."""
-        objectives = {phase: {format_percentile(q): f"{target}s"} for phase, q, target in self.objectives}
-        spec = {"objectives": objectives, "pools": [{"endpoints": [exporter_url]}]}
-        file = folder / "slo.yaml"
-        file.write_text(yaml.safe_dump({"apiVersion": "phasetune.io/v1alpha1", "kind": "InferenceSLO", "spec": spec}))
-        with running([PHASETUNE, "run", file, "--state-dir", folder / "state"], folder / "run.log"):
-            self.holds(engine, LEARNING_RATE)
-        study = load_state(folder / "state").pools["main"].tuning.study
-        return study or sys.exit(f"no study was made:\n{(folder / 'run.log').read_text()}")
+    async def watch() -> tuple[Profile, Knobs] | None:
+        sending = asyncio.create_task(replay(prober.engine.url, load))
+        try:
+            while not sending.done():
+                await asyncio.sleep(2)
+                tuning = next((each.tuning for each in load_state(state).pools.values()), None)
+                if tuning and tuning.knobs and tuning.study:
+                    return tuning.study.profile, tuning.knobs
+            return None
+        finally:
+            sending.cancel()
+            await asyncio.gather(sending, return_exceptions=True)
+
+    with running([PHASETUNE, "run", file, "--state-dir", state], folder / "run.log"):
+        found = asyncio.run(watch())
+    print(f"{(folder / 'run.log').read_text()}after {time.monotonic() - began:.0f} s", flush=True)
+    return found or sys.exit("no knobs were promoted")
+
+
+def foreseen(profile: Profile, prober: Prober, probe: Probe) -> str:
+    outcome = simulate(profile, Workload.of(faster(prober.requests, probe.rate)), one_pool(probe.knobs))
+    pairs = zip(prober.objectives, probe.values, strict=True)
+    return ", ".join(f"{o.name} {outcome.quantile(o.phase, o.quantile) / value - 1:+.0%}" for o, value in pairs)
+
+
+def compare(prober: Prober, profile: Profile, chosen: Knobs, longer: list[Request], resolution: float) -> None:
+    """Knowing these very requests, the twin ranks the fixed settings. The best two budgets are measured."""
+    ladder = Ladder(profile, Workload.of(prober.requests), prober.objectives)
+    ceiling = prober.engine.status()["ceiling"]
+    grid = {Knobs(b, min(b, cap, ceiling["batchCap"])) for b in BUDGETS for cap in CAPS if b <= ceiling["tokenBudget"]}
+    ranked = sorted(((ladder.capacity(one_pool(knobs)), knobs.batch_cap, knobs) for knobs in grid), reverse=True)
+    print("the twin's best fixed:", "; ".join(f"{knobs}: {rate:.2f}" for rate, _, knobs in ranked[:8]), flush=True)
+    prober.steer(chosen)
+    own, _ = prober.highest(ladder.capacity(one_pool(chosen)), resolution**2, resolution)
+    print(f"the twin, fitted on the defaults, is off by: {foreseen(profile, prober, own)}")
+    long_run = replace(prober, requests=longer).at(own.rate / resolution)
+    thirds = ", ".join(f"{1e3 * each:.0f}" for each in long_run.ttft_by_third)
+    print(f"{len(longer)} other requests: median TTFT by third {thirds} ms; {foreseen(profile, prober, long_run)}")
+    print(f"overtaken for at most {max(own.overtaken, long_run.overtaken):.2f} s, at the client", flush=True)
+    prober.steer(ranked[0][2])
+    fixed, broken = prober.highest(ranked[0][0], resolution**2, resolution)
+    prober.steer(next(knobs for *_, knobs in ranked if knobs.token_budget != fixed.knobs.token_budget))
+    if prober.at(broken.rate).met:
+        fixed, broken = prober.highest(broken.rate * resolution, resolution, resolution)
+    print(
+        f"{chosen} met {own.rate:.2f} requests/s; {fixed.knobs} met {fixed.rate:.2f} and broke {broken.rate:.2f}: "
+        f"{own.rate / fixed.rate:.2f} times. The longest prompts' TTFT p95: {own.longest_ttft:.2f} s against "
+        f"{fixed.longest_ttft:.2f} s"
+    )
 
 
 def main() -> None:
-    experiment, port = Experiment(), free_port()
-    print("; ".join(f"{each.name} within {1e3 * each.target:.0f} ms" for each in experiment.objectives))
-    with tempfile.TemporaryDirectory() as name:
-        folder, spans = Path(name), f"http://127.0.0.1:{port}/v1/traces"
-        (folder / "curves.json").write_text(json.dumps([CURVE_KNOTS.tolist(), *experiment.gpu.curves.tolist()]))
-        with (
-            vllm(folder, "--otlp-traces-endpoint", spans, STANDIN_CURVES=str(folder / "curves.json")) as engine,
-            sidecar(engine.url, folder, "--live-dir", engine.live_dir, port=port) as exporter,
-        ):
-            study = experiment.studied(engine, exporter.url, folder)
-            promised = [option.capacity / study.work_per_request for option in (study.current, study.best)]
-            print(f"promised: {promised[0]:.2f} requests/s, and {promised[1]:.2f} with {study.best.knobs}", flush=True)
-            before, chosen = experiment.highest(engine, promised[0]), study.best.knobs
-            (engine.live_dir / "knobs.json").write_text(knob_file_text(chosen))
-            asyncio.run(replay(engine.url, experiment.at(100)[:1]))
-            wait_for(lambda: engine.in_force() == (chosen.token_budget, chosen.batch_cap), "the knobs")
-            after = experiment.highest(engine, promised[1])
-    error = after / before / (promised[1] / promised[0]) - 1
-    print(
-        f"measured: {before:.2f} and {after:.2f}, a gain of {after / before:.2f} times, {error:+.0%} from the promise"
-    )
-    sys.exit(abs(error) > ALLOWED_ERROR)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workload", choices=WORKLOADS, help="generated is like mixed, and needs no data")
+    parser.add_argument("--gpu", action="store_true", help="with random weights; `make test-gpu` installs for it")
+    parser.add_argument("--resolution", type=float, default=1.05, help="between the loads that met and broke")
+    arguments = parser.parse_args()
+    load, rng, port = lengths(arguments.workload), np.random.default_rng(0), free_port()
+    # phasetune learns on other requests than those that it is measured on.
+    requests, longer = poisson(load, range(REQUESTS), rng), poisson(load, range(REQUESTS, 4 * REQUESTS), rng)
+    learning = poisson(load, range(4 * REQUESTS, len(load)), rng)
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        curves = "" if arguments.gpu else curves_file(measured_gpu(KERNELS), folder)
+        flags = ("--otlp-traces-endpoint", f"http://127.0.0.1:{port}/v1/traces", *LONG_CONTEXT)
+        venv = ROOT / ".venv-gpu" if arguments.gpu else VENV
+        engine = stack.enter_context(vllm(folder, *flags, venv=venv, STANDIN_CURVES=curves))
+        objectives, idle_ttft = idle_figures(engine, requests)
+        print("; ".join(f"{each.name} within {1e3 * each.target:.0f} ms" for each in objectives), flush=True)
+        prober = Prober(engine, objectives, requests)
+        sent = [each for each in faster(learning, LEARNING_LOAD / idle_ttft) if each.arrival < MOST_LEARNING_SECONDS]
+        with sidecar(engine.url, folder, "--live-dir", engine.live_dir, port=port) as exporter:
+            profile, chosen = tuned(prober, exporter.url, sent, folder)
+            compare(prober, profile, chosen, longer, arguments.resolution)
 
 
 if __name__ == "__main__":

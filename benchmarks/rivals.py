@@ -19,7 +19,7 @@ from phasetune.lab.fleet import Result
 from phasetune.lab.rig.processes import ROOT
 
 RESTS_ON = [
-    "tuner/twin/kernel.py",
+    *(f"tuner/twin/{name}.py" for name in ("kernel", "records")),
     *(f"lab/{name}.py" for name in ("fleet", "gpus", "pool", "router", "traffic")),
     *(f"lab/bench/{name}.py" for name in ("hindsight", "rivals", "scenarios", "trials")),
 ]

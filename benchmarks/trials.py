@@ -38,7 +38,7 @@ def true_capacity(contest: Contest, knobs: Knobs) -> float:
             gaps += fleet.back.gaps
         holds = all(
             (gap_quantile(gaps, q) if phase == "itl" else quantile(fleet.client_times(phase, slice(None)), q)) <= target
-            for phase, q, target in contest.objectives
+            for phase, q, target, _ in contest.objectives
         )
         low, high = (rate, high) if holds else (low, rate)
     return low

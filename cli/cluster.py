@@ -83,4 +83,9 @@ def export(
                 f"  - --max-num-batched-tokens={pool['tokenBudget']}",
                 f"  - --max-num-seqs={pool['batchCap']}",
             ]
+        if "knobFile" in pool:
+            lines += [
+                "# Pacing has no flag. Without the live scheduler and this knob file, a replica carries less:",
+                f"# {pool['knobFile']}",
+            ]
         print(printable("---\n" + "\n".join(lines)))

@@ -48,6 +48,7 @@ def comparison_json(
     router: Router,
     seed: int,
     api_price: float | None,
+    paced: bool = False,
 ) -> Document:
     """The plan of the cheapest deployment, with all of them under `deployments`."""
     priced = [
@@ -56,7 +57,9 @@ def comparison_json(
         for deployment in variants(model.deployment(name), model.gpus, model.kv_dtype)
     ]
     workload = Workload.of(trace.requests, prefix)
-    ranked, refused = compare(priced, spec, workload, what_if, router, seed, lambda all: tracked(all, "Planning"))
+    ranked, refused = compare(
+        priced, spec, workload, what_if, router, seed, lambda all: tracked(all, "Planning"), paced
+    )
     if not ranked:
         deployment = max(refused, key=lambda each: each.gpus * each.gpu.memory_gib)
         raise InputError(f"no deployment is possible. With {deployment}: {refused[deployment]}")
@@ -107,6 +110,7 @@ def show_comparison(document: Document) -> None:
         outlook = f"{each['headroom']:.0%}" if each["feasible"] else f"misses {each['binds']}"
         table.add_row(str(place), cost, gpus, str(each["tensorParallel"]), each["kvDtype"], each["layout"], outlook)
         flags += [f"{place:>2}  {pool['replicas']} x {pool['role']}: {pool['flags']}" for pool in each["pools"]]
+        flags += [f"    with the live scheduler: {pool['pacing']}" for pool in each["pools"] if "pacing" in pool]
     console = Console()
     console.print(table)
     console.print(line("\n" + "\n".join(flags) + "\n\nThe first of these in detail:"), soft_wrap=True)

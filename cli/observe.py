@@ -55,6 +55,7 @@ def report(
     """
     from phasetune.analysis.pairs import Service
     from phasetune.cli.inputs import Sources, by_role, moment, prometheus_client
+    from phasetune.cli.order import with_order
     from phasetune.cli.ranges import Range
     from phasetune.cli.show import Reporter, show
     from phasetune.errors import InputError
@@ -71,7 +72,7 @@ def report(
         raise InputError("give sources or --prometheus, not both; choose series with --label NAME=VALUE")
     if not prometheus:
         service = Service(reading.read(by_role(sources, prefill, decode)))
-        show(reporter.document(service, reading.notes), as_json)
+        show(with_order(reporter.document(service, reading.notes), service, spec, token_budget, batch_cap), as_json)
         return
     roles = by_role(None, prefill, decode) if prefill or decode else {"both": []}
     with prometheus_client(bearer_token_file, org_id) as client:

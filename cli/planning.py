@@ -120,6 +120,7 @@ def plan(
     draft_tokens: Drafts = None,
     accepted_tokens: Accepted = None,
     kv_transfer: Transfer = None,
+    pacing: Annotated[bool, typer.Option("--pacing", help="Count on the live scheduler's paced steps.")] = False,
     api_price: Annotated[float | None, number_option("Per million output tokens, to compare with.", 1e-6)] = None,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the plan as a page with plots.")] = None,
     seed: Seed = 0,
@@ -150,13 +151,22 @@ def plan(
     if model_config and gpu and not profile and not kv_tokens:
         model = twin.ModelFlags(model_config, *of_model)
         document = deployments.comparison_json(
-            slo.spec, model, gpu, read_trace(trace, trace_options), cached_prefix, what_if, router, seed, api_price
+            slo.spec,
+            model,
+            gpu,
+            read_trace(trace, trace_options),
+            cached_prefix,
+            what_if,
+            router,
+            seed,
+            api_price,
+            pacing,
         )
         if not as_json:
             deployments.show_comparison(document)
     elif profile and not any((model_config, gpu, dtype, kv_dtype, *of_model[2:])):
         question = questions.Question.read(profile, trace, cached_prefix, what_if, router, trace_options)
-        document = plans.planned(slo.spec, question, seed, api_price)
+        document = plans.planned(slo.spec, question, seed, api_price, pacing)
     else:
         raise InputError(
             "give --profile (and --kv-tokens if need be), or else --model-config with --gpu NAME=PRICE and its options"

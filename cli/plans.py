@@ -15,7 +15,9 @@ BAR_WIDTH = 20
 
 def option_json(option: Option) -> Document:
     pools = [
-        {"role": p.role, "replicas": p.replicas, **p.knobs.to_json(), "flags": p.knobs.flags()} for p in option.layout
+        {"role": p.role, "replicas": p.replicas, **p.knobs.to_json(), "flags": p.knobs.flags()}
+        | ({"pacing": p.knobs.pacing} if p.knobs.pacing else {})
+        for p in option.layout
     ]
     return {
         "layout": option.name,
@@ -28,9 +30,9 @@ def option_json(option: Option) -> Document:
     }
 
 
-def planned(spec: Spec, question: Question, seed: int, api_price: float | None) -> Document:
+def planned(spec: Spec, question: Question, seed: int, api_price: float | None, paced: bool = False) -> Document:
     """A file that declares its pools gets a plan for them. Otherwise the plan is the winning layout's."""
-    planner = Planner(spec, question.profile, question.workload, question.router, seed)
+    planner = Planner(spec, question.profile, question.workload, question.router, seed, paced=paced)
     options = planner.options()
     declared = [each for each in options if "pools" in spec.model_fields_set and len(each.layout) == len(spec.pools)]
     return plan_json(planner, options, (declared or options)[0], question, api_price)
@@ -65,6 +67,7 @@ def summary(document: Document) -> list[str]:
             outlook = f"cannot meet the SLO, since {option['binds']} binds; this is the best to be had"
         lines.append(f"{start}: {option['layout']} on {option['gpus']} GPU(s); {outlook}")
         lines += [f"  {pool['replicas']} x {pool['role']}: {pool['flags']}" for pool in option["pools"]]
+        lines += [f"  with the live scheduler: {pool['pacing']}" for pool in option["pools"] if "pacing" in pool]
     first, *others = document["layouts"]
     for other in others if first["feasible"] else ():
         margin = (
@@ -117,7 +120,12 @@ def plan_html(name: str, document: Document) -> str:
     plots = []
     for title, key, phase, percentile in (("TTFT p95", "ttftP95", "ttft", "p95"), ("ITL p99", "itlP99", "itl", "p99")):
         target = next(
-            (o["target"] for o in document["objectives"] if (o["phase"], o["percentile"]) == (phase, percentile)), None
+            (
+                o["target"]
+                for o in document["objectives"]
+                if (o.get("series", o["phase"]), o["percentile"]) == (phase, percentile)
+            ),
+            None,
         )
         points = [(point["tokenBudget"], point[key]) for point in document["tradeOff"]]
         marks = [(document["pools"][0]["tokenBudget"], "plan")]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from phasetune.analysis.economics import cost_per_million_tokens
-from phasetune.cli.show import Document, phases_json, verdict_json
+from phasetune.cli.show import Document, by_prompt_json, phases_json, verdict_json
 from phasetune.cli.twin import caveats
 from phasetune.slo import Spec
 from phasetune.sources.files import read_text
@@ -50,6 +50,7 @@ def prediction_json(question: Question, layout: Layout, spec: Spec | None) -> Do
     prediction = predict(profile, workload, layout, question.router)
     tokens_per_second = float(workload.output.sum() / (workload.arrival + prediction.outcome.samples("e2e")).max())
     document: Document = {"evidence": list(profile.evidence), "phases": phases_json(prediction.phases)}
+    document |= by_prompt_json(prediction.ttft_of)
     document |= verdict_json(prediction.verdict(spec.objectives.all())) if spec else {}
     document |= {"outputTokensPerSecond": tokens_per_second, "preemptions": prediction.outcome.preemptions}
     if spec and spec.gpus.price_per_hour is not None:
@@ -58,6 +59,8 @@ def prediction_json(question: Question, layout: Layout, spec: Spec | None) -> Do
         )
         document["costPerMillionTokens"] = cost_per_million_tokens(gpus * spec.gpus.price_per_hour, tokens_per_second)
     remarks = [f"vLLM will not start with {p.knobs}" for p in layout if p.knobs.batch_cap > p.knobs.token_budget]
+    if layout[0].knobs.pacing and not profile.engine.paces:
+        remarks.append("with speculation or without chunked prefill the live scheduler keeps the fixed budget")
     if len(layout) > 1:
         transfer = profile.engine.kv_transfer_seconds_per_token * 1e6
         remarks.append(f"KV transfer is taken to be {transfer:.3g} us a token, not measured; --kv-transfer sets it")

@@ -9,6 +9,7 @@ from phasetune.cli.common import printable
 from phasetune.cli.show import Document
 from phasetune.dashboards.pages import render
 from phasetune.dashboards.plots import Plot, Series
+from phasetune.knobs import Knobs
 from phasetune.lab.savings.estimate import HELD, Savings
 from phasetune.lab.savings.history import Range
 from phasetune.slo import Spec
@@ -39,7 +40,7 @@ def savings_json(found: Sequence[Savings], spec: Spec, price: float | None, note
 
 
 def _model_json(savings: Savings, price: float | None) -> Document:
-    replay, saved, share = savings.replay, savings.saved, savings.knobs_share
+    replay, saved = savings.replay, savings.saved
     hours = savings.history.seconds / 3600
     monthly = (price or 0.0) * HOURS_A_MONTH / hours
     verdict, reason, step = _conclusion(savings)
@@ -65,7 +66,7 @@ def _model_json(savings: Savings, price: float | None) -> Document:
             "replayedHours": replay.seconds / 3600,
         },
         "savedGpuHours": _range(saved),
-        "savedBy": saved and {"knobs": _range(saved, share), "replicas": _range(saved, 1 - share)},
+        "savedBy": saved and {name: _range(saved, share) for name, share in savings.shares.items()},
         "savedPerMonth": None if price is None else _range(saved, monthly),
         "verdict": verdict,
         "reason": reason,
@@ -80,7 +81,7 @@ def _conclusion(savings: Savings) -> tuple[str, str, str]:
         return "unknown", f"No figure: {savings.problem}.", "`phasetune report` shows where this model's time goes."
     watch = "run phasetune in mode Recommend, which changes nothing, and compare its advice with this"
     step = f"{watch[0].upper()}{watch[1:]}."
-    if replay.tuned != savings.knobs and replay.gain > 1.1:
+    if replay.tuned != savings.knobs and replay.gain > 1.1 and not replay.tuned.pacing:
         step = f"Try `{replay.tuned.flags()}` on one replica. Then {watch}."
     if not savings.holds:
         reason = (
@@ -135,8 +136,11 @@ def _rows(model: Document) -> list[tuple[str, str, str]]:
     if would:
         before, after = ("{tokenBudget} / {batchCap}".format(**each["knobs"]) for each in (used, would))
         rows.append(("token budget / batch cap", before, after))
+        tuned = Knobs.from_json(would["knobs"])
+        rows += [("pacing", "", tuned.pacing)] if tuned and tuned.pacing else []
     if by := model["savedBy"]:
         rows.append(("GPU-hours saved by knobs", "", _hours(by["knobs"])))
+        rows.append(("GPU-hours saved by pacing", "", _hours(by["pacing"])))
         rows.append(("GPU-hours saved by replica counts", "", _hours(by["replicas"])))
     if model["savedPerMonth"]:
         rows.append(("saved a month", "", _money(model["savedPerMonth"])))

@@ -15,7 +15,7 @@ from phasetune.analysis.pairs import Service
 from phasetune.analysis.verdict import Verdict, judge
 from phasetune.cli.common import print_json, printable, say
 from phasetune.distributions import QUANTILES, Distribution, Estimate
-from phasetune.requests import PHASES, phase_label
+from phasetune.requests import CLASSES, PHASES, Prompts, phase_label
 from phasetune.slo import Objective, Spec
 from phasetune.units import format_duration, format_percentile
 
@@ -24,12 +24,19 @@ _STYLES = {"met": "green", "broken": "bold red", "unknown": "yellow"}
 
 
 def phases_json(phases: Mapping[str, Distribution]) -> Document:
-    return {
-        name: {"count": round(phase.count), "mean": phase.mean}
-        | {format_percentile(q): phase.quantile(q)._asdict() for q in QUANTILES}
-        for name in PHASES
-        if (phase := phases.get(name))
-    }
+    return {name: _phase_json(phase) for name in PHASES if (phase := phases.get(name))}
+
+
+def _phase_json(phase: Distribution) -> Document:
+    percentiles = {format_percentile(q): phase.quantile(q)._asdict() for q in QUANTILES}
+    return {"count": round(phase.count), "mean": phase.mean} | percentiles
+
+
+def by_prompt_json(ttft_of: Callable[[Prompts], Distribution | None]) -> Document:
+    """Nothing where all prompts are of one class."""
+    found = [(each, ttft) for each in CLASSES if (ttft := ttft_of(each))]
+    classes = [{"above": each.above, "upTo": each.up_to or None} | _phase_json(ttft) for each, ttft in found]
+    return {"ttftByPromptTokens": classes} if len(classes) > 1 else {}
 
 
 def verdict_json(verdict: Verdict) -> Document:
@@ -37,6 +44,7 @@ def verdict_json(verdict: Verdict) -> Document:
         {
             "phase": check.objective.phase,
             "percentile": format_percentile(check.objective.quantile),
+            **({"series": check.objective.series} if check.objective.ranged else {}),
             "target": check.objective.target,
             "verdict": check.status,
             **(check.estimate._asdict() if check.estimate else {}),
@@ -103,7 +111,7 @@ def report_json(
     objectives = spec.objectives.all() if spec else ()
     measured = rates(service)
     document: Document = {"evidence": service.levels, "phases": phases_json(service.phases)}
-    document |= _judged(service, objectives, budget, cap)
+    document |= by_prompt_json(service.ttft_of) | _judged(service, objectives, budget, cap)
     document |= {"engines": _engines_json(service, objectives, budget, cap), "sinceStart": service.since_start}
     first, alone = document["diagnosis"][0], next((each for each in document["engines"] if "cause" in each), None)
     if alone and first["cause"] == "healthy":
@@ -227,6 +235,7 @@ def _answer(document: Document) -> list[RenderableType]:
     for found in document.get("diagnosis", []):
         title = line(f"\n{found['cause']}{_on(found['engines'])}", "bold")
         parts += [title, line(f"  {found['evidence']}\n  Next: {found['next']}")]
+    parts += [line(f"\n{document['order']['text']}.")] if "order" in document else []
     engines = document.get("engines", ())
     if len(engines) > 1 and (missing := [each["name"] for each in engines if each.get("verdict") == "broken"]):
         parts.append(line(f"\nJudged alone, the SLO is broken{_on(missing)}, of {len(engines)} engines."))
@@ -238,9 +247,12 @@ def _details(document: Document) -> RenderableType:
     names = [format_percentile(q) for q in QUANTILES]
     for name in ("count", "mean", *names):
         table.add_column(name, justify="right", overflow="fold")
-    for name, phase in document["phases"].items():
+    rows = [(phase_label(name), phase) for name, phase in document["phases"].items()]
+    for each in document.get("ttftByPromptTokens", ()):
+        rows.append((f"TTFT {'to' if each['upTo'] else 'over'} {each['upTo'] or each['above']} tokens", each))
+    for label, phase in rows:
         cells = [_cell(phase[percentile]) for percentile in names]
-        table.add_row(phase_label(name), f"{phase['count']:,}", format_duration(phase["mean"]), *cells)
+        table.add_row(label, f"{phase['count']:,}", format_duration(phase["mean"]), *cells)
     answer = _answer(document)
     evidence = line("\n" * bool(answer) + f"Evidence: {', '.join(document['evidence']) or 'none'}", "dim")
     return Group(

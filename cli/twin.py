@@ -1,7 +1,7 @@
 """The files and flags of `calibrate`, into the tuner's terms and back."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from phasetune.cli.inputs import Sources
@@ -47,7 +47,10 @@ def fitted(
                 raise InputError(
                     f"{observation.name} covers {observation.engine.ranks} engines; calibrate on one alone"
                 )
-            runs.append(Run(observation, Knobs(budget, cap), prefix, observation.name.startswith("http"), tokens))
+            knobs = replace(
+                observation.live.knobs if observation.live else Knobs(0, 0), token_budget=budget, batch_cap=cap
+            )
+            runs.append(Run(observation, knobs, prefix, observation.name.startswith("http"), tokens))
     return calibrate(runs, observed_traits(runs[0].observation, runs[0].kv_tokens or 0))
 
 

@@ -25,7 +25,7 @@ def targets(spec: Spec) -> dict[str, dict[str, float]]:
     """Seconds, by phase and percentile."""
     found: dict[str, dict[str, float]] = {}
     for each in spec.objectives.all():
-        found.setdefault(each.phase, {})[format_percentile(each.quantile)] = each.target
+        found.setdefault(each.series, {})[format_percentile(each.quantile)] = each.target
     return found
 
 

@@ -37,8 +37,8 @@ def _service_rows(report: Report) -> Iterator[Row]:
     yield metrics.SLO_INFO, (report.spec.mode,), 1
     yield metrics.SLO_MET, (), {"met": 1, "broken": 0}.get(assessment.verdict.status)
     for check in assessment.verdict.checks:
-        phase, quantile, target = check.objective
-        labels = phase, format_percentile(quantile)
+        _, quantile, target, _ = check.objective
+        labels = check.objective.series, format_percentile(quantile)
         yield metrics.OBJECTIVE_TARGET, labels, target
         yield metrics.OBJECTIVE_ALLOWED, labels, round(1 - quantile, 9)
         yield metrics.OBJECTIVE_MEASURED, labels, check.estimate.value if check.estimate else None
@@ -78,9 +78,11 @@ def _pool_rows(report: Report, pool: Pool, published: Published) -> Iterator[Row
         if knobs:
             yield metrics.POOL_TOKEN_BUDGET, (name, label), knobs.token_budget
             yield metrics.POOL_BATCH_CAP, (name, label), knobs.batch_cap
+            yield metrics.POOL_STEP_TIME, (name, label), knobs.step_time or None
+            yield metrics.POOL_OVERTAKE_LIMIT, (name, label), knobs.overtake_limit or None
     if (study := state.tuning.study) and pool.role != "prefill":
         yield from (
-            (metrics.PREDICTED, (name, each.phase, format_percentile(each.quantile)), ratio * each.target)
+            (metrics.PREDICTED, (name, each.series, format_percentile(each.quantile)), ratio * each.target)
             for each in report.spec.objectives.all()
             if (ratio := study.current.ratios.get(each.name)) is not None
             and (pool.role == "both" or each.phase != "e2e")

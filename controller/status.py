@@ -63,6 +63,7 @@ def _pool(report: Report, pool: Pool) -> Document:
         "inForce": in_force.to_json() if in_force else None,
         "recommended": advice.to_json() if advising and study and (advice := state.advice or in_force) else None,
         "trial": {"replica": state.trial.replica, **state.trial.knobs.to_json()} if state.trial else None,
+        "order": str(study.order) if advising and study and study.order and "order" not in pool.manage else None,
     }
     return {key: value for key, value in document.items() if value is not None}
 
@@ -72,6 +73,7 @@ def _column(pools: list[Document], replicas: str, knobs: str) -> str:
     parts = []
     for pool in pools:
         values = f" x {pool[knobs]['tokenBudget']}/{pool[knobs]['batchCap']}" if knobs in pool else ""
+        values += " paced" * bool({"stepTime", "promptOrder"} & pool.get(knobs, {}).keys())
         if replicas in pool:
             parts.append(f"{pool['role'] + ' ' if len(pools) > 1 else ''}{pool[replicas]}{values}")
     return ", ".join(parts)
@@ -93,6 +95,7 @@ def status_document(report: Report, earlier: Document) -> Document:
             {
                 "phase": check.objective.phase,
                 "percentile": format_percentile(check.objective.quantile),
+                **({"series": check.objective.series} if check.objective.ranged else {}),
                 "verdict": check.status,
                 "text": str(check),
             }

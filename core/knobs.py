@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from phasetune.units import format_duration
 
 OLD_SCHEDULER = "its scheduler or sidecar is of a release without pacing"
-DEFAULT_AGEING = 0.1
+DEFAULT_AGEING = 0.03
 
 
 @dataclass(frozen=True, order=True)

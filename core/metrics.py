@@ -57,6 +57,8 @@ GAUGES = {
 }
 TOKEN_BUDGET = _metric("token_budget", "gauge", "The token budget: in_force, floor and ceiling.", "bound")
 BATCH_CAP = _metric("batch_cap", "gauge", "The batch cap: in_force and ceiling.", "bound")
+STEP_TIME = _metric("step_time_seconds", "gauge", "The target of paced steps. Absent under a fixed budget.")
+OVERTAKE_LIMIT = _metric("overtake_limit_seconds", "gauge", "Present while the shortest prompt goes first.")
 SPAN_COVERAGE = _metric("span_coverage_ratio", "gauge", "Share of the window's finished requests that left a span.")
 ENGINE_UP = _metric("engine_up", "gauge", "1 while the engine's metrics can be read.")
 ENGINE_INFO = _metric("engine_info", "gauge", "The engine's dialect and models.", "dialect", "model")
@@ -100,5 +102,9 @@ POOL_REPLICAS = _slo_metric("pool_replicas", "Replicas: in_force and ready.", "p
 WANTED_REPLICAS = _slo_metric("pool_wanted_replicas", "The count that phasetune wants, for an HPA to follow.", "pool")
 POOL_TOKEN_BUDGET = _slo_metric("pool_token_budget", "The budget: in_force, wanted and trial.", "pool", "state")
 POOL_BATCH_CAP = _slo_metric("pool_batch_cap", "The cap: in_force, wanted and trial.", "pool", "state")
+POOL_STEP_TIME = _slo_metric("pool_step_time_seconds", "The target of paced steps, likewise.", "pool", "state")
+POOL_OVERTAKE_LIMIT = _slo_metric(
+    "pool_overtake_limit_seconds", "Present while the shortest prompt goes first, likewise.", "pool", "state"
+)
 REPLICA_INFO = _slo_metric("replica_info", "Which pool a pod is in, for joining sidecar metrics.", "pool", "pod")
 DECISIONS = _slo_metric("decisions_total", "Trials, their outcomes, and replica changes.", "pool", "kind")

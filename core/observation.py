@@ -1,12 +1,13 @@
 """What was seen of one engine over a stretch of time. Observations merge, across time and across engines."""
 
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from phasetune.distributions import Blend, Distribution, Histogram, Sketch
 from phasetune.knobs import LiveStatus, Step
-from phasetune.requests import PHASES, Request, prompt_class
+from phasetune.requests import OCTAVE_SERIES, OCTAVES, PHASES, PROMPT_BOUNDS, Prompts, Request, prompt_class
 
 SPAN_DELAY_SECONDS = 6.0
 """vLLM sends its spans in batches, five seconds apart."""
@@ -52,7 +53,7 @@ class Observation:
     histograms: dict[str, Histogram] = field(default_factory=dict)
     """From scrapes: the phases, `prompt_length` and `output_length`."""
     sketches: dict[str, Sketch] = field(default_factory=dict)
-    """The same from spans, with `ttft/<prompt class>`; `itl` and `step_tokens` from the live scheduler."""
+    """The same from spans, with TTFT by prompt length; `itl` and `step_tokens` from the live scheduler."""
     requests: list[Request] = field(default_factory=list)
     """The newest requests, not always all of them."""
     steps: list[Step] = field(default_factory=list)
@@ -81,6 +82,7 @@ class Observation:
         for phase, seconds in request.timings():
             self.sketch(phase).add(seconds)
         self.sketch(f"ttft/{prompt_class(request.prompt_tokens)}").add(request.ttft)
+        self.sketch(OCTAVE_SERIES[bisect_left(PROMPT_BOUNDS, request.prompt_tokens)]).add(request.ttft)
         self.sketch("prompt_length").add(request.prompt_tokens)
         self.sketch("output_length").add(request.output_tokens)
 
@@ -149,6 +151,15 @@ class Observation:
             return histogram
         coverage = sketch.count / histogram.count if name == "itl" else self.span_coverage
         return Blend(sketch, histogram, complete=(coverage or 0) >= FULL_COVERAGE)
+
+    def ttft_of(self, prompts: Prompts) -> Sketch | None:
+        """Only spans tell a request's length together with its TTFT."""
+        inside = (each for each, octave in zip(OCTAVE_SERIES, OCTAVES, strict=True) if prompts.hold(octave.above + 1))
+        first, *others = [self.sketches[each] for each in inside if each in self.sketches] or [Sketch()]
+        whole = first.copy()
+        for sketch in others:
+            whole.merge(sketch)
+        return whole if whole.count else None
 
     def phases(self) -> dict[str, Distribution]:
         return {phase: found for phase in PHASES if (found := self.distribution(phase))}

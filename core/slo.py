@@ -1,6 +1,8 @@
 """The InferenceSLO resource."""
 
+import math
 import re
+from collections.abc import Sequence
 from datetime import datetime
 from itertools import pairwise
 from typing import Annotated, Any, Literal, NamedTuple, Self
@@ -12,21 +14,38 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from pydantic.alias_generators import to_camel
 
 from phasetune.knobs import Knobs
-from phasetune.requests import phase_label
+from phasetune.requests import PROMPT_BOUNDS, Prompts, phase_label
 from phasetune.units import format_duration, format_percentile, parse_duration, parse_percentile
 
 Mode = Literal["Observe", "Recommend", "Apply"]
 Role = Literal["both", "prefill", "decode"]
+ALL_PROMPTS = Prompts()
+OVERTAKE_TARGETS, OVERTAKE_SECONDS = 5, 10.0
+"""The default limit: so many times the tightest TTFT target, or without one so many seconds."""
 
 
 class Objective(NamedTuple):
     phase: str
     quantile: float
     target: float
+    prompts: Prompts = ALL_PROMPTS
+
+    def __repr__(self) -> str:
+        """Stored studies carry a digest of this."""
+        prompts = f", prompts={self.prompts!r}" * self.ranged
+        return f"Objective(phase={self.phase!r}, quantile={self.quantile!r}, target={self.target!r}{prompts})"
+
+    @property
+    def ranged(self) -> bool:
+        return any(self.prompts)
+
+    @property
+    def series(self) -> str:
+        return self.prompts.series(self.phase)
 
     @property
     def name(self) -> str:
-        return f"{phase_label(self.phase)} {format_percentile(self.quantile)}"
+        return f"{phase_label(self.phase)} {format_percentile(self.quantile)} {self.prompts}".strip()
 
 
 def http_url(url: str) -> str:
@@ -75,6 +94,13 @@ def _time_zone(name: str) -> str:
     return name
 
 
+def _prompt_bound(tokens: int) -> int:
+    if tokens not in PROMPT_BOUNDS:
+        nearest = min(PROMPT_BOUNDS, key=lambda bound: abs(bound - tokens))
+        raise ValueError(f"sidecars keep TTFT by powers of two from 256 to {PROMPT_BOUNDS[-1]}; write {nearest}")
+    return tokens
+
+
 def _window(seconds: float) -> float:
     if not 30 <= seconds <= 3600:
         raise ValueError("must lie between 30s and 1h")
@@ -104,25 +130,64 @@ class Model(BaseModel):
     model_config = ConfigDict(alias_generator=to_camel, extra="forbid", frozen=True, allow_inf_nan=False)
 
 
+PromptBound = Annotated[
+    int,
+    Field(strict=True),
+    AfterValidator(_prompt_bound),
+    WithJsonSchema({"type": "integer", "enum": [*PROMPT_BOUNDS]}),
+]
+
+
+class PromptRange(Model):
+    above: PromptBound | None = None
+    up_to: PromptBound | None = None
+    ttft: Targets
+
+    @model_validator(mode="after")
+    def _a_range(self) -> Self:
+        if not any(self.prompts) or (self.above or 0) >= (self.up_to or math.inf):
+            raise ValueError("holds all prompts or none; give upTo, above, or both with above the smaller")
+        return self
+
+    @property
+    def prompts(self) -> Prompts:
+        return Prompts(self.above or 0, self.up_to or 0)
+
+
 class Objectives(Model):
     ttft: Targets | None = None
     tpot: Targets | None = None
     itl: Targets | None = None
     e2e: Targets | None = Field(None, alias="e2e")
     queue: Targets | None = None
+    by_prompt_tokens: Annotated[tuple[PromptRange, ...], Field(max_length=4)] = ()
 
     @model_validator(mode="after")
     def _some(self) -> Self:
         if not self.all():
             raise ValueError("is empty; add one, like ttft: {p95: 1s}")
+        if len({each.prompts for each in self.by_prompt_tokens}) < len(self.by_prompt_tokens):
+            raise ValueError("byPromptTokens names one range twice; put its targets together")
         return self
 
     def all(self) -> tuple[Objective, ...]:
+        groups = [(phase, targets, ALL_PROMPTS) for phase, targets in self if phase != "by_prompt_tokens"]
+        groups += [("ttft", each.ttft, each.prompts) for each in self.by_prompt_tokens]
         return tuple(
-            Objective(phase, parse_percentile(percentile), target)
-            for phase, targets in self
+            Objective(phase, parse_percentile(percentile), target, prompts)
+            for phase, targets, prompts in groups
             for percentile, target in (targets or {}).items()
         )
+
+
+def objectives_document(objectives: Sequence[Objective]) -> dict[str, Any]:
+    """As an SLO file has them."""
+    groups: dict[Prompts, dict[str, Any]] = {ALL_PROMPTS: {}}
+    for phase, quantile, target, prompts in objectives:
+        groups.setdefault(prompts, {}).setdefault(phase, {})[format_percentile(quantile)] = f"{target:f}s"
+    whole = groups.pop(ALL_PROMPTS)
+    ranges = [{"above": each.above or None, "upTo": each.up_to or None} | groups[each] for each in groups]
+    return whole | ({"byPromptTokens": ranges} if ranges else {})
 
 
 class Range(Model):
@@ -199,7 +264,7 @@ class Pool(Model):
     target_ref: TargetRef | None = None
     endpoints: tuple[Endpoint, ...] = ()
     gpus_per_replica: Count | None = None
-    manage: tuple[Literal["knobs", "replicas"], ...] = ("knobs", "replicas")
+    manage: Annotated[tuple[Literal["knobs", "replicas", "order"], ...], Field(max_length=16)] = ("knobs", "replicas")
     replicas: Range = Range()
     token_budget: Range = Range()
     batch_cap: Range = Range()
@@ -226,6 +291,8 @@ class Pool(Model):
             values = [value for endpoint in self.endpoints if (value := getattr(endpoint, field))]
             if len(set(values)) < len(values):
                 raise ValueError(f"two endpoints share one {to_camel(field)}; give each engine its own")
+        if "order" in self.manage and "knobs" not in self.manage:
+            raise ValueError("manages order, which is set together with the knobs; add knobs to manage")
         if self.token_budget.max and (self.batch_cap.min or 1) > self.token_budget.max:
             raise ValueError("batchCap.min is above tokenBudget.max, and vLLM needs a budget of at least the cap")
         return self
@@ -244,6 +311,7 @@ class Spec(Model):
     window: Annotated[Duration, AfterValidator(_window)] = 300.0
     mode: Mode = "Recommend"
     headroom: Annotated[float, Field(strict=True, ge=0, le=1)] | None = None
+    overtake_limit: Duration | None = None
     gpus: Gpus = Gpus()
     pools: Annotated[tuple[Pool, ...], Field(max_length=2), AfterValidator(_layout)] = (Pool(),)
     schedules: Annotated[tuple[Schedule, ...], Field(max_length=32)] = ()
@@ -257,6 +325,12 @@ class Spec(Model):
             if schedule.pool not in (None, *(pool.name for pool in self.pools)):
                 raise ValueError(f"a schedule names the pool {schedule.pool}, which is not among pools")
         return self
+
+    @property
+    def longest_overtaking(self) -> float:
+        """For how long a prompt may be overtaken, where a pool manages the order."""
+        targets = [OVERTAKE_TARGETS * each.target for each in self.objectives.all() if each.phase == "ttft"]
+        return min(round(self.overtake_limit or min(targets, default=OVERTAKE_SECONDS), 6), 1e6)
 
     def pool(self, role: Role) -> Pool:
         """The pool of that role, or else the pool whose limits stand in for it."""

@@ -42,7 +42,7 @@ def _lookup(expression: str, label: str, text: str) -> str:
 
 _OWN = "namespace=%q, slo=%q"
 _AT_FAULT = (
-    '{{ if eq $labels.phase "ttft" "e2e" }}'
+    '{{ if match "^(ttft|e2e)" $labels.phase }}'
     + _lookup(f"topk(1, {PARTS}{{{_OWN}}})", "phase", " The largest part of TTFT is {}.")
     + "{{ end }}"
     + _lookup(f"max by (cause) ({series(metrics.DIAGNOSIS, _OWN)}) == 1", "cause", " Diagnosis: {}.")
@@ -116,7 +116,8 @@ def general_rules(runbook_url: str = RUNBOOK_URL) -> list[Rule]:
     records[PARTS] = f"max by (namespace, slo, phase) ({series(metrics.SLO_PHASE, TTFT_PARTS, P95)})"
     blind = series(metrics.TROUBLE, 'reason=~"MissingData|EngineHung|TargetNotFound|TargetUnreadable"')
     busy = f"and on (namespace, slo) {metrics.DEMAND.name} > 0"
-    unmeasured = f"({ALLOWED} unless on ({OBJECTIVE}) {metrics.OBJECTIVE_MEASURED.name} {busy})"
+    # A range of prompt lengths that has a lower end may simply have had no requests.
+    unmeasured = f"({ALLOWED}{{phase!~'.*_above_.*'}} unless on ({OBJECTIVE}) {metrics.OBJECTIVE_MEASURED.name} {busy})"
     gone = f"absent({metrics.LEADER.name} == 1) or time() - max by (namespace, slo) ({metrics.LAST_TICK.name}) > 300"
     rules = [{"record": name, "expr": expression} for name, expression in records.items()]
     rules += [_burn_alert(burn, "", runbook_url) for burn in BURNS]
@@ -152,10 +153,14 @@ def file_rules(slo: InferenceSLO, labels: dict[str, str], runbook_url: str = RUN
         raise InputError(
             f"{slo.metadata.name}: only the controller sees a pair's TTFT; use `phasetune rules` without a file"
         )
+    if slo.spec.objectives.by_prompt_tokens:
+        raise InputError(
+            f"{slo.metadata.name}: only the controller judges byPromptTokens; use `phasetune rules` without a file"
+        )
     owner = {"slo": slo.metadata.name} | ({"namespace": slo.metadata.namespace} if slo.metadata.namespace else {})
     own, picked = matchers(owner), matchers(labels)
     rules: list[Rule] = []
-    for phase, quantile, target in slo.spec.objectives.all():
+    for phase, quantile, target, _ in slo.spec.objectives.all():
         # The next edge at or above the target, so that only sure misses count.
         edge = metrics.SECOND_EDGES[min(bisect_left(metrics.SECOND_EDGES, target), len(metrics.SECOND_EDGES) - 1)]
         within = f"le=~`{re.escape(f'{edge:g}')}(\\.0)?`"

@@ -39,7 +39,9 @@ def _row(slo: Document, now: float) -> Row:
 
     def overshoot(objective: Document) -> float:
         measured = phases.get(objective["phase"], {}).get(objective["percentile"], 0.0)
-        target = slo.get("targets", {}).get(objective["phase"], {}).get(objective["percentile"])
+        target = (
+            slo.get("targets", {}).get(objective.get("series", objective["phase"]), {}).get(objective["percentile"])
+        )
         return float(measured / target) if target else 0.0
 
     broken = sorted((o for o in status.get("objectives", ()) if o["verdict"] == "broken"), key=overshoot, reverse=True)

@@ -206,6 +206,16 @@ VIEWS = (
             Panel("Token budget", {POOL + " {{state}}": _of(m.POOL_TOKEN_BUDGET, "pool, state")}, "none", "steps", 8),
             Panel("Batch cap", {POOL + " {{state}}": _of(m.POOL_BATCH_CAP, "pool, state")}, "none", "steps", 8),
             Panel(
+                "Pacing",
+                {
+                    f"{POOL} {label} " + "{{state}}": _of(metric, "pool, state")
+                    for label, metric in (("step time", m.POOL_STEP_TIME), ("overtake limit", m.POOL_OVERTAKE_LIMIT))
+                },
+                kind="steps",
+                width=8,
+                empty="A fixed budget, in order of arrival",
+            ),
+            Panel(
                 "Replicas",
                 {
                     POOL + " {{state}}": _of(m.POOL_REPLICAS, "pool, state"),
@@ -213,7 +223,7 @@ VIEWS = (
                 },
                 "none",
                 "steps",
-                8,
+                24,
             ),
             Panel(
                 "Predicted and measured, against the target",

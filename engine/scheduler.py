@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 STATUS_VERSION = 1
-KNOB_KEYS = {1: ("tokenBudget", "batchCap")}
+KNOB_KEYS: dict[int, tuple[str, ...]] = {1: ("tokenBudget", "batchCap")}
 KNOB_KEYS[2] = (*KNOB_KEYS[1], "stepTime", "promptOrder", "overtakeLimit", "ageing")
 MIN_BUDGET = 64
 POLL_SECONDS = 0.1
@@ -207,7 +207,9 @@ class Pacer:
         # If vLLM did not admit whom the last step made room for, started prompts must not make room again at once.
         refused = any(each in waiting for each in self.newcomers)
         prompts = self._ranked(setting, started, waiting, refused) if setting.overtake_limit else prompts
-        tokens, pairs, chunks, newcomers = len(running) - len(started), 0.0, [], []
+        chunks: list[Any] = []
+        newcomers: list[Any] = []
+        tokens, pairs = len(running) - len(started), 0.0
         context = sum(map(_computed, running)) - sum(map(_computed, started))
         room = setting.step_time - cost[0] - cost[3] * context if setting.step_time and tokens else math.inf
         slots, free = cap - len(running), math.inf

@@ -80,6 +80,8 @@ def state_families(recorder: Recorder, now: float, export_failures: Counter[str]
         }
         yield family(metrics.TOKEN_BUDGET, {(bound,): value for bound, value in budgets.items()})
         yield family(metrics.BATCH_CAP, {("in_force",): live.knobs.batch_cap, ("ceiling",): live.ceiling.batch_cap})
+        yield family(metrics.STEP_TIME, {(): live.knobs.step_time or None})
+        yield family(metrics.OVERTAKE_LIMIT, {(): live.knobs.overtake_limit or None})
     yield family(metrics.SCHEDULER_UP, {(): bool(live and live.active and not live.stalled)})
     yield family(metrics.ENGINE_UP, {(): fresh and recorder.up})
     if fresh and (engine := recorder.engine):

@@ -12,7 +12,7 @@ from phasetune.controller.decide.state import Decision
 from phasetune.controller.loop import Report
 from phasetune.dashboards.pages import render
 from phasetune.dashboards.plots import Plot, Series
-from phasetune.lab.fleet import EmulatedFleet, Minute
+from phasetune.lab.fleet import EmulatedFleet, Minute, quantile
 from phasetune.lab.gpus import smooth_gpu
 from phasetune.lab.pool import DEFAULT_KNOBS
 from phasetune.lab.target import EPOCH, run_loop
@@ -22,14 +22,19 @@ from phasetune.tuner.twin.simulate import one_pool
 from phasetune.units import format_duration
 
 MINUTES, OBSERVED_MINUTES, COMPARED_MINUTES = 45, 6, 5
-REPLICAS, REQUESTS_PER_SECOND = 10, 50.0
+REPLICAS, REQUESTS_PER_SECOND = 12, 30.0
+DOCUMENT_EVERY, DOCUMENT_TOKENS = 33, (12_000, 30_000)
 SPEC = Spec.model_validate(
-    {"objectives": {"ttft": {"p95": "1.5s"}, "tpot": {"p95": "60ms"}, "itl": {"p99": "80ms"}}, "gpus": {"max": 16}}
+    {
+        "objectives": {"ttft": {"p95": "1s"}, "tpot": {"p95": "60ms"}, "itl": {"p99": "80ms"}},
+        "gpus": {"max": 24},
+        "pools": [{"manage": ["knobs", "replicas", "order"]}],
+    }
 )
 SETTING = (
     f"The fleet is emulated: {REPLICAS} engines on vLLM's defaults serve {REQUESTS_PER_SECOND:.0f} generated chat "
-    f"requests a second, in virtual time. The controller is the real one. It observes for {OBSERVED_MINUTES} minutes, "
-    "and then applies."
+    f"requests a second, of which every {DOCUMENT_EVERY}rd holds a long document, in virtual time. The controller is "
+    f"the real one. It observes for {OBSERVED_MINUTES} minutes and then applies, with leave to reorder prompts."
 )
 
 
@@ -38,6 +43,8 @@ class Story:
     minutes: list[Minute]
     decisions: list[Decision]
     finding: Finding
+    documents: tuple[float, float]
+    """Their TTFT p95, before and after."""
 
     def _stretches(self) -> dict[str, dict[str, Any]]:
         """Medians of one-minute figures, as the clients saw them."""
@@ -47,9 +54,10 @@ class Story:
                 "verdict": "met" if all(minute.met for minute in minutes) else "broken",
                 "objectives": {each: median(minute.values[each] for minute in minutes) for each in minutes[0].values},
                 "gpus": median(minute.gpus for minute in minutes),
+                "documentsTtftP95": documents,
                 **minutes[-1].knobs.to_json(),
             }
-            for name, minutes in chosen.items()
+            for (name, minutes), documents in zip(chosen.items(), self.documents, strict=True)
         }
 
     def _rows(self) -> list[list[str]]:
@@ -57,6 +65,9 @@ class Story:
         rows = [["", "target", "before", "after"]]
         for name, target in ((objective.name, objective.target) for objective in SPEC.objectives.all()):
             rows.append([name, format_duration(target), *(format_duration(s["objectives"][name]) for s in stretches)])
+        for label, key in (("documents' TTFT p95", "documentsTtftP95"), ("step time", "stepTime")):
+            rows.append([label, "", *(format_duration(each[key]) if key in each else "-" for each in stretches)])
+        rows.append(["prompt order", "", *(each.get("promptOrder", "arrival") for each in stretches)])
         for label, key in (("token budget", "tokenBudget"), ("batch cap", "batchCap"), ("GPUs", "gpus")):
             rows.append([label, "", *(f"{stretch[key]:g}" for stretch in stretches)])
         return [*rows, ["SLO", "", *(stretch["verdict"] for stretch in stretches)]]
@@ -78,7 +89,7 @@ class Story:
         parts += [
             textwrap.fill(f"{t} {kind:<9} {why}", 100, subsequent_indent=" " * 16) for t, kind, why in self._log()
         ]
-        return "\n".join([*parts, "", *("{:<14}{:>10}{:>10}{:>10}".format(*row) for row in self._rows())])
+        return "\n".join([*parts, "", *("{:<20}{:>10}{:>10}{:>10}".format(*row) for row in self._rows())])
 
     def to_html(self) -> str:
         marks = [((each.time - EPOCH) / 60, "new knobs") for each in self.decisions if each.kind == "promote"]
@@ -99,9 +110,14 @@ class Story:
 def run_demo(seed: int = 0) -> Story:
     rng = np.random.default_rng(seed)
     load = generated(arrivals(lambda time: np.full_like(time, REQUESTS_PER_SECOND), MINUTES * 60, rng), rng)
+    rows = np.arange(0, len(load), DOCUMENT_EVERY)
+    load.prompt[rows] = rng.integers(*DOCUMENT_TOKENS, len(rows))
     fleet = EmulatedFleet(load, smooth_gpu(), one_pool(DEFAULT_KNOBS, REPLICAS), seed, detailed=True)
     observing, applying = (SPEC.model_copy(update={"mode": mode}) for mode in ("Observe", "Apply"))
     reports: list[Report] = []
     decisions = run_loop(fleet, lambda now: observing if now < OBSERVED_MINUTES * 60 else applying, reports.append)
     last_observed = [report for report in reports if report.spec is observing][-1]
-    return Story(fleet.result(SPEC.objectives.all()).minutes, decisions, last_observed.assessment.findings[0])
+    minutes, sent = fleet.result(SPEC.objectives.all()).minutes, load.arrival[rows] / 60
+    stretches = rows[sent < OBSERVED_MINUTES], rows[sent >= MINUTES - COMPARED_MINUTES]
+    before, after = (quantile(fleet.client_times("ttft", each), 0.95) for each in stretches)
+    return Story(minutes, decisions, last_observed.assessment.findings[0], (before, after))

@@ -96,21 +96,27 @@ class EmulatedFleet:
     def result(self, objectives: Sequence[Objective]) -> Result:
         while self.now < self.seconds + RUN_OUT_SECONDS and any(len(pool.open) for pool in self.pools.values()):
             self.run()
-        times = {each.phase: self.client_times(each.phase, slice(None)) for each in objectives if each.phase != "itl"}
+        times = {
+            each.series: np.where(
+                each.prompts.hold(self.load.prompt), self.client_times(each.phase, slice(None)), np.nan
+            )
+            for each in objectives
+            if each.phase != "itl"
+        }
         starts = np.searchsorted(self.load.arrival, np.arange(len(self._gpus) + 1) * MINUTE)
         minutes = []
         for index, (start, end) in enumerate(pairwise(starts)):
             values = {
                 each.name: gap_quantile(self._gaps[index], each.quantile)
                 if each.phase == "itl"
-                else quantile(times[each.phase][start:end], each.quantile)
+                else quantile(times[each.series][start:end], each.quantile)
                 for each in objectives
             }
             met = all(values[each.name] <= each.target for each in objectives)
             minutes.append(Minute(int(end - start), values, met, self._gpus[index], self._knobs[index]))
         good = np.ones(len(self.load), bool)
-        for phase, limit in request_limits(objectives).items():
-            good &= ~(times[phase] > limit)
+        for each in request_limits(objectives):
+            good &= ~(times[each.series] > each.target)
         return Result(minutes, sum(self._gpus) / 60, float(good.sum()) / self.seconds)
 
 

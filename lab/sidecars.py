@@ -14,12 +14,11 @@ from phasetune.lab.pool import BLOCK_SIZE, EmulatedPool, Pod, Slice
 from phasetune.lab.samples import Part, Samples
 from phasetune.metrics import TOKEN_EDGES
 from phasetune.observation import EngineInfo, Interval, Observation
-from phasetune.requests import Request
+from phasetune.requests import OCTAVES, Request
 from phasetune.tuner.twin.simulate import GAP_EDGES
 from phasetune.tuner.twin.workload import Floats, Ints
 
 BUDGET_FLOOR = 64
-SAMPLED = ("itl", "ttft", "decode", "e2e", "preparation", "queue", "prefill", "tpot")
 LENGTHS = ("prompt_length", "output_length")
 _TOKEN_EDGES = np.array(TOKEN_EDGES)
 
@@ -43,17 +42,18 @@ def _length_rows(lengths: Ints, slots: Ints) -> Floats:
 def _joined(pieces: list[_Piece], observation: Observation) -> None:
     """As `Observation.merge` would, in a fraction of its time."""
     observation.intervals = [piece.interval for piece in pieces]
-    for phase in SAMPLED:
-        if parts := [piece.samples[phase] for piece in pieces if phase in piece.samples]:
-            observation.sketches[phase] = Samples(parts, sum([part[2] for part in parts]))
+    for phase in dict.fromkeys(phase for piece in pieces for phase in piece.samples):
+        parts = [piece.samples[phase] for piece in pieces if phase in piece.samples]
+        observation.sketches[phase] = Samples(parts, sum([part[2] for part in parts]))
     if lengths := [piece.lengths for piece in pieces if piece.lengths is not None]:
         for name, (*counts, total) in zip(LENGTHS, np.add.reduce(lengths).tolist(), strict=True):
             observation.histograms[name] = Histogram(TOKEN_EDGES, tuple(counts), total)
 
 
 class Sidecars:
-    def __init__(self, pool: EmulatedPool, epoch: float) -> None:
-        self.pool, self.epoch = pool, epoch
+    def __init__(self, pool: EmulatedPool, epoch: float, by_prompt: bool = False) -> None:
+        """TTFT `by_prompt` length takes time, and only some SLOs need it."""
+        self.pool, self.epoch, self.by_prompt = pool, epoch, by_prompt
         self.info = EngineInfo(
             "vllm", ("emulated",), kv_tokens=pool.gpu.kv_tokens, block_size=BLOCK_SIZE, prefix_caching=True
         )
@@ -121,6 +121,8 @@ class Sidecars:
         phases = {phase: (values, slots) for phase, values in self._times(indices).items()}
         longer = output > 1
         phases["tpot"] = phases["decode"][0][longer] / (output[longer] - 1), slots[longer]
+        for each in OCTAVES if self.by_prompt else ():
+            phases[each.series("ttft")] = phases["ttft"][0][each.hold(prompt)], slots[each.hold(prompt)]
         samples: dict[int, dict[str, Part]] = {slot: {} for slot in slots.tolist()}
         for phase, (values, owners) in phases.items():
             starts = np.searchsorted(owners, np.arange(slots[-1] + 2)).tolist()

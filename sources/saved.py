@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from phasetune.distributions import Sketch
 from phasetune.errors import InputError
 from phasetune.observation import Interval, Observation
-from phasetune.requests import PROMPT_CLASSES, prompt_class
+from phasetune.requests import OCTAVES, PROMPT_CLASSES, prompt_class
 from phasetune.sources.files import read_lines
 from phasetune.sources.options import NO_OPTIONS, TraceOptions
 from phasetune.sources.scrape import looks_like_scrape
@@ -135,6 +135,7 @@ def _measure(columns: dict[str, NDArray[Any]], observation: Observation) -> None
     bounds = [0, *PROMPT_CLASSES.values(), MAX_TOKENS]
     for least, most in pairwise(bounds):
         found[f"ttft/{prompt_class(most)}"] = timed["ttft"][(least < prompt) & (prompt <= most)]
+    found |= {each.series("ttft"): timed["ttft"][each.hold(prompt)] for each in OCTAVES}
     for name, values in found.items():
         if known := values[~np.isnan(values)].tolist():
             observation.sketch(name).merge(Sketch.of(known))

@@ -29,7 +29,7 @@ class EngineTraits(Stored):
     accepted_tokens: Annotated[float, Field(ge=0)] = 0.0
     """Drafts accepted per decode step, on average."""
     kv_transfer_seconds_per_token: Seconds = 1e-5
-    step_noise: Annotated[float, Field(ge=0, le=0.5)] = 0.0
+    step_noise: Annotated[float, Field(ge=0, le=0.5)] = 0.05
     """By what share a step with prompt work can take longer than its cost."""
 
     @property

@@ -39,8 +39,10 @@ def _share_over(distribution: Distribution, limit: float) -> float:
 
 
 def _samples(objective: Objective, service: Service, faulty: bool) -> tuple[float, float] | None:
-    distribution, seconds = service.phases.get(objective.phase), max((e.seconds for e in service.engines), default=0)
+    distribution, seconds = service.samples(objective), max((e.seconds for e in service.engines), default=0)
     unserved = 0.0 if objective.phase == "itl" else unserved_count(objective, service)
+    if objective.ranged:  # The lengths of unserved requests are not known, so they are taken to be like the others'.
+        unserved *= (distribution.count if distribution else 0.0) / max(service.front.span_count, 1.0)
     if not seconds or not (distribution or unserved or faulty):
         return None
     served, late = (distribution.count, _share_over(distribution, objective.target)) if distribution else (0.0, 0.0)

@@ -35,10 +35,10 @@ def pool_objectives(spec: Spec, role: Role, handover_seconds: float) -> tuple[Ob
     if role == "decode":
         kept = [each for each in objectives if each.phase in ("tpot", "itl")]
         kept += [e._replace(target=e.target * (1 - PREFILL_SHARE_OF_E2E)) for e in objectives if e.phase == "e2e"]
-        waits = [
-            e._replace(phase="queue", target=e.target * HANDOVER_SHARE[1]) for e in objectives if e.phase == "ttft"
-        ]
-        return tuple(kept + waits) or (Objective("queue", 0.95, 2.0),)
+        waits = [Objective("queue", e.quantile, e.target * HANDOVER_SHARE[1]) for e in objectives if e.phase == "ttft"]
+        # Objectives are told apart by name, so of those that differed only in their prompts the tightest stays.
+        waits = list({each.name: each for each in sorted(waits, key=lambda each: -each.target)}.values())
+        return tuple(kept + sorted(waits)) or (Objective("queue", 0.95, 2.0),)
     kept = [each for each in objectives if each.phase == "queue"]
     for each in objectives:
         if each.phase == "ttft":
@@ -179,6 +179,11 @@ class Situation:
         return self.pool.replicas.bounds(1, max(1, default))
 
     @property
+    def overtake_limit(self) -> float:
+        """Zero unless the user lets phasetune reorder prompts."""
+        return self.spec.longest_overtaking if "order" in self.pool.manage else 0.0
+
+    @property
     def goal(self) -> str:
         """A digest of all in the SLO that a study depends on."""
         return self._digest(None)
@@ -189,7 +194,8 @@ class Situation:
 
     def _digest(self, headroom: float | None) -> str:
         asked = (self.spec.objectives.all(), headroom, self.pool.token_budget, self.pool.batch_cap)
-        return hashlib.sha256(repr(asked).encode()).hexdigest()[:12]
+        order = f"{self.overtake_limit:g}" if self.overtake_limit else ""
+        return hashlib.sha256((repr(asked) + order).encode()).hexdigest()[:12]
 
 
 @dataclass

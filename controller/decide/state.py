@@ -9,15 +9,12 @@ from phasetune.knobs import Knobs
 from phasetune.stored import Stored
 from phasetune.tuner.cost.step import StepCost
 from phasetune.tuner.profile import Profile
+from phasetune.tuner.search.order import OrderWorth
 
 
 def _knobs(value: Any) -> Any:
-    if isinstance(value, dict) and all(
-        type(value.get(key)) is int and value[key] > 0 for key in ("tokenBudget", "batchCap")
-    ):
-        return Knobs(value["tokenBudget"], value["batchCap"])
-    if isinstance(value, Knobs):
-        return value
+    if knobs := value if isinstance(value, Knobs) else Knobs.from_json(value):
+        return knobs
     raise ValueError("needs a tokenBudget and a batchCap above zero")
 
 
@@ -75,6 +72,8 @@ class Study(Stored):
     searched_at: float = 0.0
     searched_work: float = 0.0
     """When `best` was searched for, and the work per request then. Studies in between only weigh it again."""
+    order: OrderWorth | None = None
+    """Where the pool could reorder prompts, and may not."""
 
     def scaled(self, factor: float) -> "Study":
         """With both capacities multiplied."""

@@ -133,6 +133,7 @@ def _tune(situation: Situation, state: PoolState, inputs: Inputs, journal: Journ
             state = adopt_study(situation, state, result, journal)
     state = steering.advance_trial(situation, state, inputs.trials.get(name), journal)
     state = steering.follow_watchdog(situation, state, journal)
+    state = steering.follow_order(situation, state, journal)
     state = observe(situation, state)
     if situation.spec.mode == "Observe":
         return state

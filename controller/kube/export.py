@@ -5,7 +5,14 @@ from pathlib import Path
 from phasetune.controller.kube.api import SLOS, Api, Object, path
 from phasetune.controller.kube.operator import cluster_spec
 from phasetune.errors import InputError
-from phasetune.knobs import Knobs
+from phasetune.knobs import Knobs, knob_file_text
+
+
+def _settings(document: Object) -> Object:
+    knobs = Knobs.from_json(document)
+    if knobs is None:
+        raise InputError(f"the status holds no valid knobs: {document}")
+    return {"flags": knobs.flags()} | ({"knobFile": knob_file_text(knobs)} if knobs.pacing else {})
 
 
 async def in_force(kubeconfig: Path | None, namespace: str, name: str) -> list[Object]:
@@ -22,7 +29,7 @@ async def in_force(kubeconfig: Path | None, namespace: str, name: str) -> list[O
                 "target": f"{target.kind}/{target.name}"
             }
             if knobs := pool.get("inForce"):
-                entry |= knobs | {"flags": Knobs(knobs["tokenBudget"], knobs["batchCap"]).flags()}
+                entry |= knobs | _settings(knobs)
             exported.append(entry)
     if not exported:
         raise InputError(f"{namespace}/{name} has no status yet; is the operator running?")

@@ -32,7 +32,14 @@ _RULES: dict[str, list[tuple[str, str]]] = {
     ],
     "Duration": [(f"{_seconds('self')} > duration('0s')", "must be longer than zero")],
     "Range": [("!has(self.min) || !has(self.max) || self.min <= self.max", "min is above max")],
+    "PromptRange": [
+        (
+            "(has(self.above) || has(self.upTo)) && (!has(self.above) || !has(self.upTo) || self.above < self.upTo)",
+            "give upTo, above, or both with above the smaller",
+        )
+    ],
     "Pool": [
+        ("!has(self.manage) || !('order' in self.manage) || 'knobs' in self.manage", "order needs knobs in manage"),
         ("!has(self.endpoints)", "endpoints is refused in a cluster; use targetRef"),
         (
             "!has(self.batchCap) || !has(self.batchCap.min) || !has(self.tokenBudget) || !has(self.tokenBudget.max) || "

@@ -134,6 +134,59 @@ spec:
                       message: a key must be a percentile, like p95
                     - rule: self.all(a, self.all(b, !a.matches('^p[0-9]{1,2}([.][0-9]{1,4})?$') || !b.matches('^p[0-9]{1,2}([.][0-9]{1,4})?$') || double(a.substring(1)) >= double(b.substring(1)) || duration(self[a].replace(' ', '')) <= duration(self[b].replace(' ', ''))))
                       message: a higher percentile has a tighter target than a lower one
+                  byPromptTokens:
+                    type: array
+                    maxItems: 4
+                    items:
+                      type: object
+                      required:
+                      - ttft
+                      properties:
+                        above:
+                          type: integer
+                          enum:
+                          - 256
+                          - 512
+                          - 1024
+                          - 2048
+                          - 4096
+                          - 8192
+                          - 16384
+                          - 32768
+                          - 65536
+                          - 131072
+                        upTo:
+                          type: integer
+                          enum:
+                          - 256
+                          - 512
+                          - 1024
+                          - 2048
+                          - 4096
+                          - 8192
+                          - 16384
+                          - 32768
+                          - 65536
+                          - 131072
+                        ttft:
+                          type: object
+                          additionalProperties:
+                            type: string
+                            pattern: "^(([0-9]+([.][0-9]+)?|[.][0-9]+) ?(us|\xB5s|ms|s|m|h))+$"
+                            maxLength: 32
+                            x-kubernetes-validations:
+                            - rule: duration(self.replace(' ', '')) > duration('0s')
+                              message: must be longer than zero
+                          minProperties: 1
+                          maxProperties: 8
+                          x-kubernetes-validations:
+                          - rule: self.all(k, k.matches('^p[0-9]{1,2}([.][0-9]{1,4})?$') && double(k.substring(1)) > 0.0)
+                            message: a key must be a percentile, like p95
+                          - rule: self.all(a, self.all(b, !a.matches('^p[0-9]{1,2}([.][0-9]{1,4})?$') || !b.matches('^p[0-9]{1,2}([.][0-9]{1,4})?$') || double(a.substring(1)) >= double(b.substring(1)) || duration(self[a].replace(' ', '')) <= duration(self[b].replace(' ', ''))))
+                            message: a higher percentile has a tighter target than a lower one
+                      x-kubernetes-validations:
+                      - rule: (has(self.above) || has(self.upTo)) && (!has(self.above) || !has(self.upTo) || self.above < self.upTo)
+                        message: give upTo, above, or both with above the smaller
                 minProperties: 1
               window:
                 type: string
@@ -152,6 +205,13 @@ spec:
                 type: number
                 minimum: 0
                 maximum: 1
+              overtakeLimit:
+                type: string
+                pattern: "^(([0-9]+([.][0-9]+)?|[.][0-9]+) ?(us|\xB5s|ms|s|m|h))+$"
+                maxLength: 32
+                x-kubernetes-validations:
+                - rule: duration(self.replace(' ', '')) > duration('0s')
+                  message: must be longer than zero
               gpus:
                 type: object
                 properties:
@@ -206,11 +266,13 @@ spec:
                       maximum: 1000000000
                     manage:
                       type: array
+                      maxItems: 16
                       items:
                         type: string
                         enum:
                         - knobs
                         - replicas
+                        - order
                     replicas:
                       type: object
                       properties:
@@ -290,6 +352,8 @@ spec:
                           type: string
                           pattern: ^[a-zA-Z_:][a-zA-Z0-9_:]*$
                   x-kubernetes-validations:
+                  - rule: '!has(self.manage) || !(''order'' in self.manage) || ''knobs'' in self.manage'
+                    message: order needs knobs in manage
                   - rule: '!has(self.endpoints)'
                     message: endpoints is refused in a cluster; use targetRef
                   - rule: '!has(self.batchCap) || !has(self.batchCap.min) || !has(self.tokenBudget) || !has(self.tokenBudget.max) || self.batchCap.min <= self.tokenBudget.max'

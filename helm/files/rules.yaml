@@ -20,7 +20,7 @@ groups:
     labels:
       severity: critical
     annotations:
-      summary: '{{ $labels.slo }}: {{ $value | humanizePercentage }} of {{ $labels.phase }} samples miss the {{ $labels.percentile }} target.{{ if eq $labels.phase "ttft" "e2e" }}{{ range printf `topk(1, phasetune:ttft_part_seconds:p95{namespace=%q, slo=%q})` $labels.namespace $labels.slo | query }} The largest part of TTFT is {{ .Labels.phase }}.{{ end }}{{ end }}{{ range printf `max by (cause) (phasetune_slo_diagnosis_rank{namespace=%q, slo=%q}) == 1` $labels.namespace $labels.slo | query }} Diagnosis: {{ .Labels.cause }}.{{ end }}'
+      summary: '{{ $labels.slo }}: {{ $value | humanizePercentage }} of {{ $labels.phase }} samples miss the {{ $labels.percentile }} target.{{ if match "^(ttft|e2e)" $labels.phase }}{{ range printf `topk(1, phasetune:ttft_part_seconds:p95{namespace=%q, slo=%q})` $labels.namespace $labels.slo | query }} The largest part of TTFT is {{ .Labels.phase }}.{{ end }}{{ end }}{{ range printf `max by (cause) (phasetune_slo_diagnosis_rank{namespace=%q, slo=%q}) == 1` $labels.namespace $labels.slo | query }} Diagnosis: {{ .Labels.cause }}.{{ end }}'
       runbook_url: docs/runbooks.md#phasetunefastburn
   - alert: PhasetuneSlowBurn
     expr: (phasetune:missed_ratio:6h > 1.5 * phasetune:allowed_ratio or phasetune:missed_ratio:6h > (1 + phasetune:allowed_ratio) / 2) and (phasetune:missed_ratio:30m > 1.5 * phasetune:allowed_ratio or phasetune:missed_ratio:30m > (1 + phasetune:allowed_ratio) / 2)
@@ -28,10 +28,10 @@ groups:
     labels:
       severity: warning
     annotations:
-      summary: '{{ $labels.slo }}: {{ $value | humanizePercentage }} of {{ $labels.phase }} samples miss the {{ $labels.percentile }} target.{{ if eq $labels.phase "ttft" "e2e" }}{{ range printf `topk(1, phasetune:ttft_part_seconds:p95{namespace=%q, slo=%q})` $labels.namespace $labels.slo | query }} The largest part of TTFT is {{ .Labels.phase }}.{{ end }}{{ end }}{{ range printf `max by (cause) (phasetune_slo_diagnosis_rank{namespace=%q, slo=%q}) == 1` $labels.namespace $labels.slo | query }} Diagnosis: {{ .Labels.cause }}.{{ end }}'
+      summary: '{{ $labels.slo }}: {{ $value | humanizePercentage }} of {{ $labels.phase }} samples miss the {{ $labels.percentile }} target.{{ if match "^(ttft|e2e)" $labels.phase }}{{ range printf `topk(1, phasetune:ttft_part_seconds:p95{namespace=%q, slo=%q})` $labels.namespace $labels.slo | query }} The largest part of TTFT is {{ .Labels.phase }}.{{ end }}{{ end }}{{ range printf `max by (cause) (phasetune_slo_diagnosis_rank{namespace=%q, slo=%q}) == 1` $labels.namespace $labels.slo | query }} Diagnosis: {{ .Labels.cause }}.{{ end }}'
       runbook_url: docs/runbooks.md#phasetuneslowburn
   - alert: PhasetuneMissingData
-    expr: (phasetune:allowed_ratio and on (namespace, slo) phasetune_slo_trouble{reason=~"MissingData|EngineHung|TargetNotFound|TargetUnreadable"}) or (phasetune:allowed_ratio unless on (namespace, slo, phase, percentile) phasetune_objective_measured_seconds and on (namespace, slo) phasetune_slo_requests_per_second > 0)
+    expr: (phasetune:allowed_ratio and on (namespace, slo) phasetune_slo_trouble{reason=~"MissingData|EngineHung|TargetNotFound|TargetUnreadable"}) or (phasetune:allowed_ratio{phase!~'.*_above_.*'} unless on (namespace, slo, phase, percentile) phasetune_objective_measured_seconds and on (namespace, slo) phasetune_slo_requests_per_second > 0)
     for: 10m
     labels:
       severity: warning
@@ -44,7 +44,7 @@ groups:
     labels:
       severity: warning
     annotations:
-      summary: '{{ $labels.slo }}: no setting within its limits meets {{ $labels.phase }} {{ $labels.percentile }}.{{ if eq $labels.phase "ttft" "e2e" }}{{ range printf `topk(1, phasetune:ttft_part_seconds:p95{namespace=%q, slo=%q})` $labels.namespace $labels.slo | query }} The largest part of TTFT is {{ .Labels.phase }}.{{ end }}{{ end }}{{ range printf `max by (cause) (phasetune_slo_diagnosis_rank{namespace=%q, slo=%q}) == 1` $labels.namespace $labels.slo | query }} Diagnosis: {{ .Labels.cause }}.{{ end }}'
+      summary: '{{ $labels.slo }}: no setting within its limits meets {{ $labels.phase }} {{ $labels.percentile }}.{{ if match "^(ttft|e2e)" $labels.phase }}{{ range printf `topk(1, phasetune:ttft_part_seconds:p95{namespace=%q, slo=%q})` $labels.namespace $labels.slo | query }} The largest part of TTFT is {{ .Labels.phase }}.{{ end }}{{ end }}{{ range printf `max by (cause) (phasetune_slo_diagnosis_rank{namespace=%q, slo=%q}) == 1` $labels.namespace $labels.slo | query }} Diagnosis: {{ .Labels.cause }}.{{ end }}'
       runbook_url: docs/runbooks.md#phasetuneunattainable
   - alert: PhasetuneTrialRolledBack
     expr: sum by (namespace, slo, pool) (increase(phasetune_decisions_total{kind="rollback"}[15m])) > 0

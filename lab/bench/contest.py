@@ -8,20 +8,25 @@ from functools import partial
 from itertools import starmap
 from typing import Any
 
+import numpy as np
+
 from phasetune.knobs import Knobs
 from phasetune.lab.bench.hindsight import best_knobs, merit, oracle, swept
 from phasetune.lab.bench.rivals import Rule, rivals
 from phasetune.lab.bench.scenarios import Scenario
 from phasetune.lab.bench.trials import Arena, Counts
-from phasetune.lab.fleet import EmulatedFleet, Result
+from phasetune.lab.fleet import EmulatedFleet, Result, quantile
 from phasetune.lab.pool import DEFAULT_KNOBS
 from phasetune.lab.target import EPOCH, run_loop
-from phasetune.slo import Objective, Spec
-from phasetune.units import format_percentile
+from phasetune.slo import Objective, Spec, objectives_document
+from phasetune.tuner.search.order import LONGEST_SHARE
 
 OPENING_SECONDS = 300.0
 DEPLOYED = "-deployed"
 """The end of such a policy's name."""
+OWN = ("phasetune", "phasetune-order")
+"""Without and with leave to reorder prompts."""
+WITH_ORDER = ("knobs", "replicas", "order")
 
 
 @dataclass(frozen=True)
@@ -111,9 +116,7 @@ class Contest:
         ]
 
     def spec(self, manage: Sequence[str] = ("knobs", "replicas")) -> Spec:
-        objectives: dict[str, dict[str, str]] = {}
-        for phase, quantile, target in self.objectives:
-            objectives.setdefault(phase, {})[format_percentile(quantile)] = f"{target:f}s"
+        objectives = objectives_document(self.objectives)
         pools = [{"role": role, "manage": manage} for role in self.scenario.roles]
         return Spec.model_validate(
             {"objectives": objectives, "mode": "Apply", "gpus": {"max": self.scenario.max_gpus}, "pools": pools}
@@ -136,15 +139,18 @@ class Contest:
             "scaledAt": [each.time - EPOCH for each in decisions if each.kind == "scale"],
             "foreseeable": self.scenario.foreseeable,
         }
-        return Entry(
-            self.scenario.name, self.slo, arena.seed, "phasetune", label, fleet.result(self.objectives), counts
-        )
+        policy, result = OWN["order" in chosen.pools[0].manage], fleet.result(self.objectives)
+        longest = arena.load.prompt >= np.quantile(arena.load.prompt, 1 - LONGEST_SHARE)
+        waited = quantile(fleet.client_times("ttft", np.flatnonzero(longest)), 0.95)
+        counts["longestPromptsTtftP95"] = waited if waited < np.inf else None
+        return Entry(self.scenario.name, self.slo, arena.seed, policy, label, result, counts)
 
 
 def compete(scenario: Scenario, slo: str, objectives: tuple[Objective, ...] | None, seeds: int) -> list[Entry]:
     contest, entries = Contest.prepare(scenario, slo, objectives), []
     for arena in map(contest.arena, range(seeds)):
         entries += [*(contest.phasetune(arena, label) for label in ("default", "tuned")), *contest.others(arena)]
+        entries += [] if scenario.split else [contest.phasetune(arena, "tuned", contest.spec(WITH_ORDER))]
     return entries
 
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from phasetune.dashboards.pages import render
 from phasetune.dashboards.plots import Plot, Series
-from phasetune.lab.bench.contest import DEPLOYED, Entry
+from phasetune.lab.bench.contest import DEPLOYED, OWN, Entry
 from phasetune.lab.bench.trials import ENOUGH
 
 CAVEAT = (
@@ -32,9 +32,7 @@ def _grouped(entries: Sequence[Entry], key: Callable[[Entry], K]) -> dict[K, lis
 
 def _cheapest_rival(entries: Sequence[Entry], knobs: str) -> Entry | None:
     rivals = [
-        e
-        for e in entries
-        if e.knobs == knobs and e.policy not in ("phasetune", "oracle") and e.result.attainment >= ENOUGH
+        e for e in entries if e.knobs == knobs and e.policy not in (*OWN, "oracle") and e.result.attainment >= ENOUGH
     ]
     return min(rivals, key=lambda entry: entry.result.gpu_hours, default=None)
 
@@ -53,8 +51,8 @@ def best_deployed(entries: Sequence[Entry]) -> str | None:
 def _pairs(entries: Sequence[Entry]) -> Iterator[tuple[list[Entry], dict[str, list[tuple[Entry, Entry]]]]]:
     """For each row: phasetune's runs, and by comparison those that have a counterpart, each with it."""
     runs, deployed = _grouped(entries, lambda e: (e.scenario, e.slo, e.seed)), best_deployed(entries)
-    own = [entry for entry in entries if entry.policy == "phasetune"]
-    for seeds in _grouped(own, lambda e: (e.scenario, e.slo, e.knobs)).values():
+    own = [entry for entry in entries if entry.policy in OWN]
+    for seeds in _grouped(own, lambda e: (e.scenario, e.slo, e.knobs, e.policy)).values():
         pairs: dict[str, list[tuple[Entry, Entry]]] = {name: [] for name in AGAINST}
         for entry in seeds:
             run = runs[entry.scenario, entry.slo, entry.seed]
@@ -79,6 +77,7 @@ def comparisons(entries: Sequence[Entry], missed: float | None = None) -> Iterat
     for seeds, pairs in _pairs(entries):
         first, attainment = seeds[0], median(entry.result.attainment for entry in seeds)
         row = {"scenario": first.scenario, "slo": first.slo, "knobs": first.knobs, "attainment": attainment}
+        row |= {"order": first.policy != OWN[0]}
         row |= {"attained": attainment >= ENOUGH, "foreseeable": first.details["foreseeable"]}
         yield row | {name: _over(each, missed) for name, each in pairs.items()}
 
@@ -90,15 +89,15 @@ def format_ratio(ratio: float) -> str:
 def summary(entries: Sequence[Entry]) -> list[str]:
     """Saving GPUs by missing the SLO is no win, so such a run counts as dearer than any other."""
     rows, lines = [row for row in comparisons(entries, missed=inf) if row["foreseeable"]], []
-    for slo, knobs in dict.fromkeys((row["slo"], row["knobs"]) for row in rows):
-        own = [row for row in rows if (row["slo"], row["knobs"]) == (slo, knobs)]
+    for slo, knobs, order in dict.fromkeys((row["slo"], row["knobs"], row["order"]) for row in rows):
+        own = [row for row in rows if (row["slo"], row["knobs"], row["order"]) == (slo, knobs, order)]
         figures = [
             f"{format_ratio(median(ratios))} against {other}"
             for name, other in AGAINST.items()
             if (ratios := [row[name] for row in own if row[name]])
         ]
         attained = f"95% attained in {sum(row['attained'] for row in own)} of {len(own)} scenarios"
-        lines.append(f"{slo}, from {knobs} knobs: {attained}; GPU-hours {', '.join(figures)}")
+        lines.append(f"{slo}, from {knobs} knobs{' with order' * order}: {attained}; GPU-hours {', '.join(figures)}")
     return lines
 
 

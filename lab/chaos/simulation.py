@@ -130,7 +130,7 @@ def _served_well(storm: Storm, gaps: Floats) -> bool:
     rows = slice(*np.searchsorted(fleet.load.arrival, [fleet.now - 15 * WINDOW_TICKS, fleet.now - 15]))
     return all(
         (gap_quantile(gaps, q) if phase == "itl" else quantile(fleet.client_times(phase, rows), q)) <= target
-        for phase, q, target in storm.calm.objectives.all()
+        for phase, q, target, _ in storm.calm.objectives.all()
     )
 
 

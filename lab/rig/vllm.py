@@ -10,7 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from phasetune.knobs import Knobs
+from phasetune.lab.gpus import EmulatedGpu
 from phasetune.lab.rig.processes import ROOT, Process, free_port, running
+from phasetune.tuner.twin.records import CURVE_KNOTS
 
 VENV = ROOT / ".venv-vllm"
 DEFAULT_COST = "0.003,0.011,6e-5,8e-8,2e-9"
@@ -36,6 +39,11 @@ class Engine:
     def status(self) -> Any:
         return json.loads((self.live_dir / "status-0.json").read_text())
 
+    def knobs(self) -> Knobs:
+        knobs = Knobs.from_json(self.status()["inForce"])
+        assert knobs, "the scheduler has stepped aside"
+        return knobs
+
     def in_force(self) -> tuple[int, int]:
         knobs = self.status()["inForce"]
         return knobs["tokenBudget"], knobs["batchCap"]
@@ -53,20 +61,20 @@ def driven(cases: Sequence[dict[str, Any]], folder: Path) -> Any:
     return json.loads((folder / "out").read_text())
 
 
+def curves_file(gpu: EmulatedGpu, folder: Path) -> str:
+    """For STANDIN_CURVES."""
+    (folder / "curves.json").write_text(json.dumps([CURVE_KNOTS.tolist(), *gpu.curves.tolist()]))
+    return str(folder / "curves.json")
+
+
 @contextlib.contextmanager
-def vllm(folder: Path, *flags: object, **env: str) -> Iterator[Engine]:
+def vllm(folder: Path, *flags: object, venv: Path = VENV, **env: str) -> Iterator[Engine]:
     """The scheduler is loaded as it is in a stock image: one copied file on PYTHONPATH."""
     folder.mkdir(parents=True, exist_ok=True)
     shutil.copy(ROOT / "engine" / "scheduler.py", folder / "phasetune_scheduler.py")
     port, live_dir = free_port(), folder / "live"
-    command: list[object] = [
-        VENV / "bin" / "vllm",
-        "serve",
-        VENV / "model",
-        "--served-model-name",
-        "m",
-        "--enforce-eager",
-    ]
+    command: list[object] = [venv / "bin" / "vllm", "serve", venv / "model", "--served-model-name", "m"]
+    command += ["--enforce-eager"] if venv == VENV else ["--load-format", "dummy"]
     command += ["--host", "127.0.0.1", "--port", port, "--scheduler-cls", "phasetune_scheduler.LiveScheduler", *flags]
     env = ENVIRONMENT | {"PYTHONPATH": str(folder), "PHASETUNE_LIVE_DIR": str(live_dir)} | env
     with running(command, folder / "vllm.log", f"http://127.0.0.1:{port}/health", env) as process:

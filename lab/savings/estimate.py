@@ -49,6 +49,8 @@ class Replay:
     tuned: Knobs
     gain: float
     """How many times more load a replica carries on tuned knobs; infinite where today's cannot meet the SLO."""
+    fixed_gain: float
+    """The same without pacing."""
     seconds: float
     """Of traffic that was replayed."""
 
@@ -90,12 +92,16 @@ class Savings:
         return self.used - self.would_use[1], self.used - self.would_use[0]
 
     @property
-    def knobs_share(self) -> float:
-        """Of the saving: what a fixed fleet could have shed on tuned knobs, and still have served its peak."""
-        if not (self.saved and self.replay):
+    def shares(self) -> dict[str, float]:
+        """Of the saving. Knobs and pacing get what a fixed fleet could have shed by them, and still served its peak."""
+        knobs, both = map(self._shed, (self.replay.fixed_gain, self.replay.gain)) if self.replay else (0.0, 0.0)
+        return {"knobs": knobs, "pacing": both - knobs, "replicas": 1 - both}
+
+    def _shed(self, gain: float) -> float:
+        if not self.saved:
             return 0.0
         saved, tokens = sum(self.saved) / 2, (self.history.tokens / self.history.bin_seconds)[self.history.present]
-        fixed = max(self.used / self.replay.gain, (self.used - saved) * tokens.max() / tokens.mean())
+        fixed = max(self.used / gain, (self.used - saved) * tokens.max() / tokens.mean())
         return float(max(0.0, self.used - fixed) / saved)
 
 
@@ -104,6 +110,7 @@ class _Tuning(NamedTuple):
     capacity: float
     """GPU-seconds of work a second."""
     gain: float
+    fixed_gain: float
 
 
 def from_metrics(
@@ -230,12 +237,12 @@ def _replayed(history: History, spec: Spec, gpus: int, profile: Profile, knobs: 
             f"{high.mean():.1f} replicas; a history with busier hours, or a fitted profile, narrows that"
         )
     met = sorted(run.attainment for run in runs)
-    return Replay((low, high), (met[0], met[1]), tuning.knobs, tuning.gain, replayer.seconds)
+    return Replay((low, high), (met[0], met[1]), tuning.knobs, tuning.gain, tuning.fixed_gain, replayer.seconds)
 
 
 def _tuning(spec: Spec, profile: Profile, sample: Workload, today: Knobs) -> _Tuning:
     """Live knobs stay under the launch flags, which are taken to be today's."""
-    ladder, space = Ladder(profile, sample, spec.objectives.all()), space_for(spec, "both", profile, sample)
+    ladder, space = Ladder(profile, sample, spec.objectives.all()), space_for(spec, "both", profile, sample, True)
     budget, cap = (
         (min(low, top), min(high, top))
         for (low, high), top in ((space.budget, today.token_budget), (space.cap, today.batch_cap))
@@ -243,10 +250,10 @@ def _tuning(spec: Spec, profile: Profile, sample: Workload, today: Knobs) -> _Tu
     found = search(ladder, [replace(space, budget=budget, cap=cap)], TRIALS) if "knobs" in spec.pools[0].manage else []
     now = ladder.capacity(one_pool(today))
     if found and found[0].capacity > now:
-        return _Tuning(
-            found[0].layout[0].knobs, found[0].capacity / ladder.top, found[0].capacity / now if now else np.inf
-        )
+        fixed = max([now, *(each.capacity for each in found if not each.layout[0].knobs.pacing)])
+        gains = (each / now if now else np.inf if each else 1.0 for each in (found[0].capacity, fixed))
+        return _Tuning(found[0].layout[0].knobs, found[0].capacity / ladder.top, *gains)
     if not now:
         missed = binding(ladder.idle(one_pool(Knobs(budget[0], min(budget[0], cap[1])))))
         raise InputError(f"no number of replicas meets the SLO, since even an idle engine misses {missed}")
-    return _Tuning(today, now / ladder.top, 1.0)
+    return _Tuning(today, now / ladder.top, 1.0, 1.0)

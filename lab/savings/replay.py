@@ -39,9 +39,9 @@ def emulated_gpu(profile: Profile, sample: Workload) -> EmulatedGpu:
     """The profile's step cost as curves, for requests like these."""
     cost, prompt = profile.cost, float(sample.prompt.mean())
     context = float(np.average(sample.prompt + sample.output / 2, weights=sample.output))
-    chunks = 2 * CURVE_KNOTS / prompt
+    chunks = np.ceil(2 * CURVE_KNOTS / prompt).astype(int)
     curves = [
-        step_seconds(cost, CURVE_KNOTS, 0, 0.0, 0),
+        step_seconds(cost, CURVE_KNOTS.round().astype(int), 0, 0.0, 0),
         step_seconds(cost, 1, CURVE_KNOTS, 0.0, CURVE_KNOTS / context) - cost.seconds(1),
         step_seconds(cost, chunks, 0, CURVE_KNOTS, 0) - step_seconds(cost, chunks, 0, 0.0, 0),
     ]

@@ -1,4 +1,7 @@
-"""Writes a model folder without weights: a Llama config and a one-word-a-token tokenizer. Nothing is downloaded."""
+"""Writes a model folder without weights: a Llama config and a one-word-a-token tokenizer. Nothing is downloaded.
+
+Usage: make_model.py FOLDER [LAYERS]
+"""
 
 import json
 import sys
@@ -22,7 +25,7 @@ config = {
     "model_type": "llama",
     "hidden_size": 4096,
     "intermediate_size": 14336,
-    "num_hidden_layers": 32,
+    "num_hidden_layers": int(sys.argv[2]) if len(sys.argv) > 2 else 32,
     "num_attention_heads": 32,
     "num_key_value_heads": 8,
     "max_position_embeddings": 16384,

@@ -82,7 +82,7 @@ def real(tmp_path_factory):
 def test_the_twin_schedules_every_step_as_vllm_does(real, name):
     case = BASE | CASES[name]
     traits = PROFILE.engine.but(
-        kv_tokens=case["kvTokens"], async_scheduling=case["async"], chunked_prefill=case["chunked"]
+        kv_tokens=case["kvTokens"], async_scheduling=case["async"], chunked_prefill=case["chunked"], step_noise=0.0
     )
     load = Workload.of([Request(*row) for row in case["requests"]], case["prefix"])
     knobs = Knobs.from_json({"tokenBudget": case["budget"], "batchCap": case["cap"], **case.get("knobs", {})})

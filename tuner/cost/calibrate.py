@@ -9,7 +9,8 @@ from scipy.optimize import least_squares
 from phasetune.distributions import Distribution
 from phasetune.knobs import Knobs
 from phasetune.observation import Observation, observe_requests
-from phasetune.tuner.cost.evidence import WAIT_NOISE_SECONDS, Evidence, Run, trusted, weigh
+from phasetune.tuner.cost.evidence import WAIT_NOISE_SECONDS, Evidence, Run, timed_steps, trusted, weigh
+from phasetune.tuner.cost.stairs import step_noise, with_stairs
 from phasetune.tuner.cost.step import FITTED, StepCost
 from phasetune.tuner.profile import EngineTraits, Profile, Reach
 from phasetune.tuner.twin.simulate import Outcome
@@ -75,11 +76,17 @@ def calibrate(
     if gain := _kv_gain(evidence, best):
         best = _fit(evidence, best.traits.but(kv_gain=gain), best.logs)
     profile = _profile(best.logs, best.traits)
-    profile = profile.but(engine=best.traits.but(front_end_seconds=_front_end(evidence, profile)))
+    if smooth:
+        steps = np.concatenate([timed_steps(run.observation) for run in runs])
+        cost = with_stairs(profile.cost, steps)
+        noise = step_noise(cost, steps)
+        profile = profile.but(cost=cost, engine=best.traits if noise is None else best.traits.but(step_noise=noise))
+    profile = profile.but(engine=profile.engine.but(front_end_seconds=_front_end(evidence, profile)))
+    others = _alternatives(evidence, best) if with_alternatives else ()
     outcomes = [each.replay(profile) for each in evidence]
     return profile.but(
         evidence=tuple(sorted({each.level for each in evidence})),
-        alternatives=_alternatives(evidence, best) if with_alternatives else (),
+        alternatives=tuple(each.but(stairs=profile.cost.stairs) for each in others),
         fit_error=_fit_error(evidence, outcomes),
         reach=_reach(evidence, outcomes),
         cached_prefix=runs[0].cached_prefix,

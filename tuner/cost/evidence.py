@@ -81,7 +81,7 @@ def weigh(run: Run) -> Evidence:
     observation = run.observation
     workload, requests = observed_workload(observation, run.cached_prefix)
     if len(observation.steps) >= MIN_STEPS:
-        steps = _steps(observation)
+        steps = timed_steps(observation)
         guess = float(np.percentile(steps[:, 0], 10))
         return Evidence("live", run, workload, requests, lambda profile: _step_residuals(profile, steps), guess)
     if workload is not None and sum(request.ttft is not None for request in requests) >= MIN_REQUESTS:
@@ -129,10 +129,10 @@ def slowness(profile: Profile, observation: Observation) -> float | None:
     """An engine's step times over the twin's."""
     if len(observation.steps) < MIN_STEPS:
         return None
-    return float(np.exp(-np.median(_step_residuals(profile, _steps(observation)))))
+    return float(np.exp(-np.median(_step_residuals(profile, timed_steps(observation)))))
 
 
-def _steps(observation: Observation) -> Floats:
+def timed_steps(observation: Observation) -> Floats:
     steps = np.array(observation.steps, float)
     return np.asarray(steps[(steps[:, 0] > 0) & (steps[:, 1] > 0)])
 
@@ -140,7 +140,7 @@ def _steps(observation: Observation) -> Floats:
 def _step_residuals(profile: Profile, steps: Floats) -> Floats:
     seconds, tokens, context, pairs = steps.T
     # The scheduler does not count a step's decodes, which no fitted term depends on.
-    return np.asarray(np.log(step_seconds(profile.cost, tokens, context, pairs, 0) / seconds))
+    return np.asarray(np.log(step_seconds(profile.cost, tokens.astype(int), context, pairs, 0) / seconds))
 
 
 def _request_residuals(run: Run, workload: Workload, requests: list[Request]) -> Callable[[Profile], Floats]:

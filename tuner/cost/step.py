@@ -5,6 +5,7 @@ a change, touch twin/kernel.py and lab/router.py.
 """
 
 from collections import namedtuple
+from functools import lru_cache
 from typing import Annotated, Any, Self, TypeVar
 
 import numpy as np
@@ -21,7 +22,7 @@ FITTED = ("fixed", "weights", "per_token", "per_cached_token", "per_attention_pa
 
 
 def step_seconds(cost: Any, tokens: Any, context: Any, pairs: Any, decodes: Any) -> Any:
-    """For one step or arrays of steps. `cost` is a StepCost or its Terms."""
+    """For one step or arrays of steps, whose `tokens` are integers. `cost` is a StepCost or its Terms."""
     weights, read, attended = cost.weights, 1.0 * context, pairs
     if cost.expert_share:
         weights = weights * (1 - cost.expert_share * (1 - cost.expert_chance) ** (1.0 * tokens))
@@ -29,7 +30,14 @@ def step_seconds(cost: Any, tokens: Any, context: Any, pairs: Any, decodes: Any)
         read = read - cost.window_share * np.maximum(0.0, context - decodes * cost.window)
         attended = pairs - cost.window_share * np.maximum(0.0, pairs - tokens * cost.window)
     seconds = cost.fixed + np.maximum(weights, cost.per_token * tokens)
+    seconds = seconds + cost.extra[np.minimum(tokens, len(cost.extra) - 1)]
     return seconds + (cost.per_cached_token * read + cost.per_attention_pair * attended) + cost.per_decode * decodes
+
+
+@lru_cache(64)
+def _by_tokens(stairs: tuple[tuple[int, float], ...]) -> NDArray[np.float64]:
+    tokens, seconds = zip(*stairs, strict=True) if stairs else ((0,), (0.0,))
+    return np.asarray(np.interp(np.arange(max(tokens) + 2), tokens, seconds, left=0.0, right=0.0))
 
 
 class StepCost(Stored):
@@ -49,6 +57,14 @@ class StepCost(Stored):
     window_share: Share = 0.0
     """The part of attention that looks back `window` tokens at most."""
     window: Annotated[float, Field(ge=0)] = 0.0
+    stairs: tuple[tuple[Annotated[int, Field(ge=1, le=10**6)], Annotated[float, Field(ge=-1e3, le=1e3)]], ...] = ()
+    """Tokens, and the seconds that steps of that size were measured to take beyond the formula. GPUs compute in tiles
+    and replay CUDA graphs only up to some size, so real steps grow in jumps."""
+
+    @property
+    def extra(self) -> NDArray[np.float64]:
+        """The stairs, for each number of tokens."""
+        return _by_tokens(self.stairs)
 
     @model_serializer(mode="wrap")
     def _without_idle_terms(self, write: Any) -> dict[str, float]:
@@ -62,11 +78,12 @@ class StepCost(Stored):
         return cls(**{name: float(term) for name, term in zip(FITTED, terms, strict=True)})
 
     def for_kernel(self) -> Any:
-        return Terms(**self.__dict__)
+        return Terms._make(getattr(self, name) for name in _KERNEL_FIELDS)
 
     def scaled(self, factor: float) -> Self:
         """Every step takes `factor` times as long."""
-        return self.but(**{name: getattr(self, name) * factor for name in (*FITTED, "per_decode")})
+        stairs = tuple((tokens, seconds * factor) for tokens, seconds in self.stairs)
+        return self.but(**{name: getattr(self, name) * factor for name in (*FITTED, "per_decode")}, stairs=stairs)
 
     def with_faster_reads(self, speedup: float) -> Self:
         return self.but(per_cached_token=self.per_cached_token / speedup)
@@ -99,7 +116,7 @@ class StepCost(Stored):
 
     def seconds(self, tokens: float) -> float:
         """Of a step without any attention."""
-        return float(step_seconds(self, tokens, 0, 0.0, 0))
+        return float(step_seconds(self, round(tokens), 0, 0.0, 0))
 
     @property
     def knee(self) -> float:
@@ -107,6 +124,7 @@ class StepCost(Stored):
         return self.weights / self.per_token
 
 
-Terms = namedtuple("Terms", StepCost.model_fields)  # type: ignore[misc]
+_KERNEL_FIELDS = [*(name for name in StepCost.model_fields if name != "stairs"), "extra"]
+Terms = namedtuple("Terms", _KERNEL_FIELDS)  # type: ignore[misc]
 """A StepCost as Numba takes it."""
-NO_TERMS = Terms._make(0.0 for _ in Terms._fields)
+NO_TERMS = Terms._make([0.0] * (len(Terms._fields) - 1) + [_by_tokens(())])

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from phasetune.errors import InputError
+from phasetune.knobs import DEFAULT_AGEING
 from phasetune.slo import Spec
 from phasetune.tuner.cost.roofline import Deployment
 from phasetune.tuner.profile import Profile
@@ -75,6 +76,7 @@ def compare(
     router: Router,
     seed: int,
     track: Callable[[Sequence[Offer]], Iterator[Offer]] = iter,
+    paced: bool = False,
 ) -> tuple[list[Ranked], dict[Deployment, str]]:
     """The plans, the cheapest first, and why some deployments have none. `track` may show the progress."""
     pools = tuple(pool.model_copy(update={"gpus_per_replica": None}) for pool in spec.pools)
@@ -85,7 +87,7 @@ def compare(
                 update={"pools": pools, "gpus": spec.gpus.model_copy(update={"price_per_hour": price})}
             )
             planner = Planner(
-                own, *what_if.applied(deployment.profile(), workload), router, seed, TRIALS, SAMPLE_REQUESTS
+                own, *what_if.applied(deployment.profile(), workload), router, seed, TRIALS, SAMPLE_REQUESTS, paced
             )
             screened.append((price * _screened_gpus(planner), Offer(deployment, price, planner)))
         except InputError as error:
@@ -126,7 +128,8 @@ def _screened_gpus(planner: Planner) -> float:
 def _screened_layouts(spec: Spec, profile: Profile, workload: Workload) -> list[list[Layout]]:
     both, prefill, decode = (space_for(spec, role, profile, workload) for role in ("both", "prefill", "decode"))
     front, back = prefill.knobs(prefill.budget[1], prefill.cap[1]), decode.knobs(DECODE_BUDGET, decode.cap[1])
+    paced = [both.pacing.knobs(both, both.cap[1], 0.9, DEFAULT_AGEING, 1.0)] if both.pacing else []
     return [
-        [one_pool(both.knobs(budget, both.cap[1])) for budget in SCREENED_BUDGETS],
+        [one_pool(knobs) for knobs in (*(both.knobs(budget, both.cap[1]) for budget in SCREENED_BUDGETS), *paced)],
         [(PoolSetting("prefill", first, front), PoolSetting("decode", second, back)) for first, second in SPLITS[1::2]],
     ]

@@ -1,13 +1,14 @@
 """Optuna's search for the setting that carries the most load per GPU."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
 import optuna
 
-from phasetune.knobs import Knobs
-from phasetune.slo import Role
+from phasetune.knobs import DEFAULT_AGEING, Knobs
+from phasetune.slo import Objective, Role
+from phasetune.tuner.profile import Profile
 from phasetune.tuner.twin.capacity import Ladder
 from phasetune.tuner.twin.simulate import Layout, PoolSetting
 
@@ -22,8 +23,39 @@ DEFAULT_SAMPLER = "tpe"
 # A decode engine prefills only what was preempted, so its budget is not worth a dimension.
 DECODE_BUDGET = 2048
 EQUAL_CAPACITY = 0.985
+PACING_GAIN = 1.03
+"""Pacing must carry this much more than the best fixed budget, which is simpler and can be exported as flags."""
+STEP_TIMES, AGEINGS, BUDGET_ROOM = (0.4, 4.0), (0.01, 1.0), (0.5, 4.0)
+"""Step times are multiples of `Pacing.usual`, and a paced budget is a multiple of the tokens that fit into one."""
+FIRST_STEP_TIMES = (1.0, 0.9, 0.8, 0.65, 1.3)
 
 optuna.logging.set_verbosity(optuna.logging.WARNING)
+
+
+class Pacing(NamedTuple):
+    usual: float
+    """The longest steps that keep to the tightest objective on the gaps between tokens. Zero without one."""
+    seconds_per_token: float
+    overtake_limit: float
+
+    def knobs(self, space: "Space", cap: int, step_times: float, ageing: float, room: float) -> Knobs:
+        """`room` is in steps; without an objective on the gaps, in steps of a tenth of a second."""
+        step_time = float(f"{self.usual * step_times:.3g}")
+        fixed = space.knobs(round(room * (step_time or 0.1 * step_times) / self.seconds_per_token), cap)
+        order = (self.overtake_limit, float(f"{ageing:.1g}")) if self.overtake_limit else ()
+        return Knobs(fixed.token_budget, fixed.batch_cap, step_time, *order)
+
+
+def pacing_for(profile: Profile, objectives: Sequence[Objective], overtake_limit: float) -> Pacing | None:
+    """None where there is nothing to pace for."""
+    # A request's mean gap evens out the noise of single steps.
+    noise = {"tpot": 1.0, "itl": 1 + profile.engine.step_noise}
+    usual = min((each.target / noise[each.phase] for each in objectives if each.phase in noise), default=0.0)
+    return (
+        Pacing(usual, profile.cost.per_token, overtake_limit)
+        if profile.engine.paces and (usual or overtake_limit)
+        else None
+    )
 
 
 @dataclass(frozen=True)
@@ -33,8 +65,12 @@ class Space:
     cap: tuple[int, int]
     gpus_per_replica: int = 1
     tokens_per_decode: int = 1
+    pacing: Pacing | None = None
+    """Only for a pool of role both: an engine with a KV connector keeps the fixed budget."""
 
     def holds(self, knobs: Knobs) -> bool:
+        if knobs.pacing and not (self.pacing and knobs.overtake_limit in (0, self.pacing.overtake_limit)):
+            return False
         return self.budget[0] <= knobs.token_budget <= self.budget[1] and self.cap[0] <= knobs.batch_cap <= self.cap[1]
 
     def knobs(self, budget: int, cap: int) -> Knobs:
@@ -46,6 +82,10 @@ class Space:
         def pick(name: str, bounds: tuple[int, int]) -> int:
             return trial.suggest_int(f"{self.role} {name}", *bounds, log=True)
 
+        if self.pacing:
+            ranges = {"step time": STEP_TIMES, "ageing": AGEINGS, "room": BUDGET_ROOM}
+            picked = [trial.suggest_float(name, *bounds, log=True) for name, bounds in ranges.items()]
+            return self.pacing.knobs(self, pick("cap", self.cap), *picked)
         if paired and self.role == "prefill":
             return self.knobs(pick("budget", self.budget), self.cap[1])
         if paired:
@@ -71,7 +111,11 @@ def _study(
     direction: Literal["minimize", "maximize"], sampler: str, seed: int, spaces: Sequence[Space]
 ) -> optuna.Study:
     study = optuna.create_study(direction=direction, sampler=SAMPLERS[sampler](seed))
-    if sampler != "random" and len(spaces) == 1:
+    if spaces[0].pacing:
+        first = {"ageing": DEFAULT_AGEING, "room": 1.0, f"{spaces[0].role} cap": spaces[0].cap[1]}
+        for changed in (*({"step time": each} for each in FIRST_STEP_TIMES), {"step time": 0.9, "ageing": 0.3}):
+            study.enqueue_trial(first | changed)
+    elif sampler != "random" and len(spaces) == 1:
         # The best cap is often no cap, which a sampler rarely draws: start along that edge.
         (space,) = spaces
         low, high = space.budget
@@ -90,9 +134,26 @@ def search(
     ladder: Ladder, spaces: Sequence[Space], trials: int, seed: int = 0, sampler: str = DEFAULT_SAMPLER
 ) -> list[Candidate]:
     """Settings that meet the objectives at some load, the best first. Empty if there is none."""
+    fixed = _search(ladder, _fixed(spaces), trials, seed, sampler)
+    to_beat = PACING_GAIN * fixed[0].per_gpu if fixed else 0.0
+    paced = _search(ladder, spaces, _pacing_trials(trials), seed, sampler, to_beat) if spaces[0].pacing else []
+    return [each for each in paced if each.per_gpu > to_beat] + fixed
+
+
+def _fixed(spaces: Sequence[Space]) -> list[Space]:
+    return [replace(space, pacing=None) for space in spaces]
+
+
+def _pacing_trials(trials: int) -> int:
+    return max(len(FIRST_STEP_TIMES) + 1, trials // 2)
+
+
+def _search(
+    ladder: Ladder, spaces: Sequence[Space], trials: int, seed: int, sampler: str, to_beat: float = 0.0
+) -> list[Candidate]:
     study = _study("maximize", sampler, seed, spaces)
     tried: dict[Layout, Candidate] = {}
-    best = Candidate((), 0.0, 0.0)
+    best = Candidate((), 0.0, to_beat)
 
     def evaluate(layout: Layout) -> Candidate:
         if layout not in tried:
@@ -114,7 +175,8 @@ def search(
     # Where the cap makes no difference, the highest is safest: a low one turns the next burst into a queue.
     chosen, last = best, best.layout[-1]
     for factor in (1024, 4, 2):
-        roomier = spaces[-1].knobs(last.knobs.token_budget, last.knobs.batch_cap * factor)
+        cap = spaces[-1].knobs(last.knobs.token_budget, last.knobs.batch_cap * factor).batch_cap
+        roomier = replace(last.knobs, batch_cap=cap)
         candidate = evaluate((*best.layout[:-1], last._replace(knobs=roomier)))
         if candidate.per_gpu >= EQUAL_CAPACITY * best.per_gpu:
             chosen = candidate
@@ -137,12 +199,13 @@ def compromise(
     seed: int = 0,
 ) -> tuple[Layout, dict[str, float]]:
     """The best that can be had from this many replicas, with its ratios."""
-    study = _study("minimize", DEFAULT_SAMPLER, seed, spaces)
     tried: dict[Layout, dict[str, float]] = {}
-    for _ in range(trials):
-        trial = study.ask()
-        layout = _layout(trial, spaces, replicas)
-        if layout not in tried:
-            tried[layout] = judge(layout)
-        study.tell(trial, shortfall(tried[layout]))
+    for kind, count in ((_fixed(spaces), trials), (spaces, _pacing_trials(trials) if spaces[0].pacing else 0)):
+        study = _study("minimize", DEFAULT_SAMPLER, seed, kind)
+        for _ in range(count):
+            trial = study.ask()
+            layout = _layout(trial, kind, replicas)
+            if layout not in tried:
+                tried[layout] = judge(layout)
+            study.tell(trial, shortfall(tried[layout]))
     return min(tried.items(), key=lambda item: shortfall(item[1]))

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from phasetune.errors import InputError
 from phasetune.slo import Role, Spec
 from phasetune.tuner.profile import Profile
-from phasetune.tuner.search.optimise import Candidate, Space, compromise, search, shortfall
+from phasetune.tuner.search.optimise import Candidate, Space, compromise, pacing_for, search, shortfall
 from phasetune.tuner.twin.capacity import Ladder, binding, ratios, saturation, tightened
 from phasetune.tuner.twin.predict import REACH_FACTOR
 from phasetune.tuner.twin.simulate import Layout, Router, longest_request, simulate, with_prefix_hits
@@ -47,7 +47,7 @@ class Option:
         return (0, self.gpus, len(self.layout)) if self.feasible else (1, round(shortfall(self.ratios), 2), self.gpus)
 
 
-def space_for(spec: Spec, role: Role, profile: Profile, workload: Workload) -> Space:
+def space_for(spec: Spec, role: Role, profile: Profile, workload: Workload, paced: bool = False) -> Space:
     pool = spec.pool(role)
     ceiling = DEFAULT_BUDGET[1]
     if profile.reach:
@@ -58,9 +58,11 @@ def space_for(spec: Spec, role: Role, profile: Profile, workload: Workload) -> S
         if low > (pool.token_budget.max or low):
             raise InputError(f"without chunked prefill the budget must be at least {low:,}; raise tokenBudget.max")
         high = max(high, low)
-    return Space(
-        role, (low, high), pool.batch_cap.bounds(*DEFAULT_CAP), pool.gpus_per_replica or profile.gpus_per_replica
-    )
+    limit = spec.longest_overtaking if "order" in pool.manage else 0.0
+    paced = (paced or bool(limit)) and role == "both"
+    pacing = pacing_for(profile, tightened(spec.objectives.all(), AIM), limit) if paced else None
+    gpus = pool.gpus_per_replica or profile.gpus_per_replica
+    return Space(role, (low, high), pool.batch_cap.bounds(*DEFAULT_CAP), gpus, pacing=pacing)
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,8 @@ class Planner:
     seed: int = 0
     trials: int = TRIALS
     sample_requests: int = SAMPLE_REQUESTS
+    paced: bool = False
+    """Whether the plan may count on the live scheduler, and not on flags alone. `order` in `manage` implies it."""
 
     @cached_property
     def sample(self) -> Workload:
@@ -82,7 +86,9 @@ class Planner:
     def options(self) -> list[Option]:
         """The winner first. A split is left out where the GPU limit has no room for two pools."""
         layouts: list[tuple[Role, ...]] = [("both",), ("prefill", "decode")]
-        spaces = [[space_for(self.spec, role, self.profile, self.workload) for role in roles] for roles in layouts]
+        spaces = [
+            [space_for(self.spec, role, self.profile, self.workload, self.paced) for role in roles] for roles in layouts
+        ]
         possible = [each for each in spaces if self._allowed(each, self._least(each))]
         if not possible:
             raise InputError(f"gpus.max is {self.spec.gpus.max}, which is too few for the fewest replicas; raise it")
@@ -185,7 +191,8 @@ class Planner:
         low, high = space.budget
         budgets = {first.knobs.token_budget, low, high, *(2**power for power in range(20) if low < 2**power < high)}
         points = []
-        for knobs in sorted({space.knobs(budget, first.knobs.batch_cap) for budget in budgets}):
+        for fixed in sorted({space.knobs(budget, first.knobs.batch_cap) for budget in budgets}):
+            knobs = replace(first.knobs, token_budget=fixed.token_budget, batch_cap=fixed.batch_cap)
             outcome = simulate(self.profile, self.workload, (first._replace(knobs=knobs), *layout[1:]), self.router)
             points.append((knobs.token_budget, outcome.quantile("ttft", 0.95), outcome.quantile("itl", 0.99)))
         return points

@@ -20,7 +20,7 @@ _RUNGS = round(-math.log(LIGHTEST_LOAD, RESOLUTION))
 
 def ratios(outcome: Outcome, objectives: Sequence[Objective]) -> dict[str, float]:
     """Each objective's value over its target, and the same for the queue. Above 1 is a miss."""
-    found = {each.name: outcome.quantile(each.phase, each.quantile) / each.target for each in objectives}
+    found = {each.name: outcome.quantile(each.series, each.quantile) / each.target for each in objectives}
     # Load that is 4% too high makes the mean wait 2% of the run, however long the run is.
     allowed = max(0.02 * outcome.workload.seconds, 0.25)
     if not bounds_the_queue(objectives):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from phasetune.analysis.verdict import Verdict, verdict_of
 from phasetune.distributions import Distribution, Estimate
 from phasetune.errors import InputError
-from phasetune.requests import PHASES
+from phasetune.requests import PHASES, Prompts
 from phasetune.slo import Objective
 from phasetune.tuner.cost.step import StepCost
 from phasetune.tuner.profile import Profile
@@ -85,10 +85,17 @@ class Prediction:
     """Ways in which the run goes beyond the evidence."""
     bound_by: dict[str, str]
 
+    def ttft_of(self, prompts: Prompts) -> Distribution | None:
+        ttft, series = self.phases["ttft"], prompts.series("ttft")
+        assert isinstance(ttft, Predicted)
+        return replace(ttft, phase=series) if self.outcome.count(series) else None
+
     def verdict(self, objectives: Sequence[Objective]) -> Verdict:
         unstable = ratios(self.outcome, objectives)[STABLE_QUEUE] > 1
         faults = [f"the queue is not stable: requests wait {format_duration(self.outcome.mean_wait)} on average"]
-        verdict = verdict_of(objectives, self.phases, faults=faults if unstable else [])
+        ranged = {each.series: found for each in objectives if each.ranged and (found := self.ttft_of(each.prompts))}
+        objectives = [each for each in objectives if not each.ranged or each.series in ranged]
+        verdict = verdict_of(objectives, self.phases | ranged, faults=faults if unstable else [])
         note = "the target lies within the twin's uncertainty"
         checks = tuple(replace(c, note=note) if "bucket" in c.note else c for c in verdict.checks)
         return replace(verdict, checks=checks)

@@ -10,7 +10,7 @@ from phasetune.distributions import nearest_rank
 from phasetune.engine.scheduler import FIRST_COST
 from phasetune.errors import InputError
 from phasetune.knobs import Knobs
-from phasetune.requests import Request
+from phasetune.requests import Request, parse_series
 from phasetune.slo import Role
 from phasetune.tuner.cost.step import FITTED, StepCost
 from phasetune.tuner.profile import EngineTraits, Profile
@@ -50,8 +50,11 @@ class Outcome:
     pools: tuple[Served, ...]
 
     def samples(self, phase: str) -> Floats:
-        """One value per request, in the workload's order. TPOT leaves out one-token answers."""
+        """One value per request, in the workload's order. TPOT leaves out one-token answers, a series other prompts."""
         arrival, front, back = self.workload.arrival, self.pools[0].requests, self.pools[-1].requests
+        if "_" in phase:
+            whole, prompts = parse_series(phase)
+            return np.asarray(self.samples(whole)[prompts.hold(self.workload.prompt)])
         if phase == "tpot":
             longer = self.workload.output > 1
             return self.samples("decode")[longer] / (self.workload.output[longer] - 1)

@@ -42,6 +42,11 @@ class StudyRequest:
     """That of the last twin that fitted, to start from."""
     earlier: Study | None = None
     """The last study, if its best knobs still stand and need only be weighed again."""
+    paces: bool = False
+    overtake_limit: float = 0.0
+    """Whether every replica says that it can pace, and the limit if they also can and may reorder."""
+    offered_limit: float = 0.0
+    """The limit to tell the worth of reordering with, where it is not managed and nothing is known against it."""
 
 
 def due_study(situation: Situation, state: PoolState) -> StudyRequest | None:
@@ -82,6 +87,8 @@ def due_study(situation: Situation, state: PoolState) -> StudyRequest | None:
     turn = zlib.crc32(str(int(now)).encode()) % len(fit)
     fit = fit[turn:] + fit[:turn]
     live = situation.live(fit[0])
+    statuses = [status for replica in situation.ready if (status := situation.live(replica.name))]
+    reorders = situation.pool.role == "both" and not any(each.no_order for each in statuses)
     each = seconds * (situation.service.front.total("finished") or 0) / situation.service.front.seconds
     wanted = min(max(math.ceil(SAMPLE_REQUESTS / max(each, 1)), REPLICAS_READ[0]), REPLICAS_READ[1])
     return StudyRequest(
@@ -98,6 +105,9 @@ def due_study(situation: Situation, state: PoolState) -> StudyRequest | None:
         time=now,
         cost=study.profile.cost if study and study.fits else None,
         earlier=earlier,
+        paces=bool(live) and not any(each.no_step_time for each in statuses),
+        overtake_limit=situation.overtake_limit * bool(live and reorders),
+        offered_limit=situation.spec.longest_overtaking * (reorders and not situation.overtake_limit),
     )
 
 

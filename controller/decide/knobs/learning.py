@@ -33,7 +33,8 @@ def combined(last: Study | None, study: Study) -> Study:
     if last.fits and (collapsed or not study.fits) and not last.doubted:
         return last.but(doubted=True)
     budgets = [each.best.knobs.token_budget - each.current.knobs.token_budget for each in (last, study)]
-    study = study.but(weight=own, confirmed=gain(last) >= WORTHWHILE_GAIN and budgets[0] * budgets[1] >= 0)
+    agreed = budgets[0] * budgets[1] >= 0 or all(each.best.knobs.pacing for each in (last, study))
+    study = study.but(weight=own, confirmed=gain(last) >= WORTHWHILE_GAIN and agreed)
     if not (study.current.capacity and last.current.capacity and last.fits == study.fits):
         return study.but(scatter=last.scatter)
     fade = min(FADE ** (own / FULL_WEIGHT_REQUESTS), LEAST_FADE)
@@ -56,6 +57,7 @@ def adopt_study(situation: Situation, state: PoolState, new: Study, journal: Jou
     study = combined(state.tuning.study, new)
     if study.doubted:
         return state.but(tuning=state.tuning.but(study=study))
+    terms = study.profile.cost.model_dump(by_alias=True, exclude={"stairs"})
     rates = [f"{option.capacity / study.work_per_request:.3g}" for option in (study.current, study.best)]
     journal.record(
         situation.pool.name,
@@ -64,6 +66,6 @@ def adopt_study(situation: Situation, state: PoolState, new: Study, journal: Jou
         f"{study.best.knobs}; it gets {study.load / study.work_per_request:.3g}",
         level="+".join(study.profile.evidence),
         fitError=study.profile.fit_error,
-        stepCost={name: float(f"{term:.3g}") for name, term in study.profile.cost.model_dump(by_alias=True).items()},
+        stepCost={name: float(f"{term:.3g}") for name, term in terms.items()},
     )
     return state.but(tuning=state.tuning.but(study=study))

@@ -1,6 +1,9 @@
 """When the advised knobs are tried, what becomes of a trial, and what each replica is to run."""
 
-from phasetune.controller.decide.fleet import SetKnobs, Trouble
+import math
+from dataclasses import replace
+
+from phasetune.controller.decide.fleet import Replica, SetKnobs, Trouble
 from phasetune.controller.decide.knobs.advice import in_range, why_change
 from phasetune.controller.decide.knobs.learning import promoted
 from phasetune.controller.decide.knobs.trial import Ruling, rule, trial_seconds
@@ -15,13 +18,15 @@ CONFIRM_SECONDS = 150.0
 REMEMBER_SECONDS = {"rollback": 3600.0, "inconclusive": 1200.0}
 SECOND_CHANCE_SECONDS, GRUDGE_SECONDS = 600.0, 6 * 3600.0
 """Knobs that were rolled back on few requests are tried again sooner, but only once in the longer time."""
-SIMILAR = 1.25
+SIMILAR, SIMILAR_STEP_TIME = 1.25, 0.07
+"""Gaps follow the step time closely, so a little less is another setting."""
 COOLDOWN_SECONDS = 120.0
 
 
 def _similar(first: Knobs, second: Knobs) -> bool:
     pairs = ((first.token_budget, second.token_budget), (first.batch_cap, second.batch_cap))
-    return all(1 / SIMILAR <= a / b <= SIMILAR for a, b in pairs)
+    alike = all(1 / SIMILAR <= a / b <= SIMILAR for a, b in pairs) and first.overtake_limit == second.overtake_limit
+    return alike and math.isclose(first.step_time, second.step_time, rel_tol=SIMILAR_STEP_TIME)
 
 
 def _obstacle(situation: Situation) -> str | None:
@@ -56,7 +61,8 @@ def propose(situation: Situation, state: PoolState, journal: Journal) -> PoolSta
         obstacle = "a trial of about these values failed a short while ago"
     if obstacle:
         gist = f"{knobs.token_budget.bit_length()} {obstacle[:30]}"
-        journal.note(name, "knobs", gist, "recommend", f"{knobs.flags()}: {why} ({obstacle})", **knobs.to_json())
+        setting = ", ".join(filter(None, (knobs.flags(), knobs.pacing)))
+        journal.note(name, "knobs", gist, "recommend", f"{setting}: {why} ({obstacle})", **knobs.to_json())
         return state
     if study.time < state.knobs_changed_at or now - state.knobs_changed_at < COOLDOWN_SECONDS:
         return state
@@ -133,6 +139,27 @@ def follow_watchdog(situation: Situation, state: PoolState, journal: Journal) ->
     return state
 
 
+def follow_order(situation: Situation, state: PoolState, journal: Journal) -> PoolState:
+    """The user's word on reordering holds at once, and waits for no trial."""
+    name, knobs, limit = situation.pool.name, state.tuning.knobs, situation.overtake_limit
+    if limit and (
+        why := next((s.no_order for r in situation.ready if (s := situation.live(r.name)) and s.no_order), "")
+    ):
+        journal.trouble(name, Trouble("CannotReorder", f"prompts keep their order on a replica, as {why}"))
+    if not (situation.acts and knobs and knobs.overtake_limit not in (0, limit)):
+        return state
+    allowed = replace(knobs, overtake_limit=limit) if limit else knobs.in_arrival_order()
+    journal.record(name, "hold", f"{allowed}: the SLO no longer allows {knobs.pacing}")
+    return state.but(tuning=state.tuning.but(knobs=allowed), knobs_changed_at=situation.now)
+
+
+def _understood(situation: Situation, replica: Replica, knobs: Knobs | None) -> Knobs | None:
+    """A scheduler refuses a whole file for one key that it does not know."""
+    if live := situation.live(replica.name):
+        return knobs and live.understood(knobs)
+    return knobs and (knobs if replica.asked == knobs else knobs.fixed())
+
+
 def knob_actions(situation: Situation, state: PoolState, before: PoolState) -> list[SetKnobs]:
     """Brings each replica to what it should run. When not acting, it only takes an ended trial back."""
     actions = []
@@ -144,6 +171,6 @@ def knob_actions(situation: Situation, state: PoolState, before: PoolState) -> l
         wanted = state.trial.knobs if state.trial and replica.name == state.trial.replica else state.tuning.knobs
         if not replica.current:
             wanted = before.tuning.knobs
-        if replica.asked != wanted:
+        if replica.asked != (wanted := _understood(situation, replica, wanted)):
             actions.append(SetKnobs(situation.pool.name, replica.name, wanted))
     return actions

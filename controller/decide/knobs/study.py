@@ -16,7 +16,8 @@ from phasetune.observation import Observation
 from phasetune.tuner.cost.calibrate import calibrate, observed_traits
 from phasetune.tuner.cost.evidence import Run, observed_workload, slowness
 from phasetune.tuner.profile import EngineTraits, Profile
-from phasetune.tuner.search.optimise import Space, compromise, search
+from phasetune.tuner.search.optimise import Space, compromise, pacing_for, search
+from phasetune.tuner.search.order import order_worth
 from phasetune.tuner.search.plan import DEFAULT_BUDGET, DEFAULT_CAP
 from phasetune.tuner.twin.capacity import Ladder, gpu_seconds, tightened
 from phasetune.tuner.twin.evening import evened
@@ -112,6 +113,9 @@ def _space(asked: StudyRequest, profile: Profile, fits: bool, sample: Workload) 
         within(pool.token_budget.bounds(DEFAULT_BUDGET[0], ceiling.token_budget), budgets, floor, ceiling.token_budget),
         within(pool.batch_cap.bounds(DEFAULT_CAP[0], ceiling.batch_cap), caps, 1, ceiling.batch_cap),
         tokens_per_decode=1 + profile.engine.draft_tokens,
+        pacing=pacing_for(profile, tightened(asked.objectives, AIM), asked.overtake_limit)
+        if asked.paces and (fits or now.pacing)
+        else None,
     )
 
 
@@ -151,6 +155,9 @@ def _searched(
     current, chosen = option(asked.knobs), option(best[0].knobs)
     if space.holds(asked.knobs) and current.capacity > chosen.capacity and current.worst <= max(1, chosen.worst):
         chosen = current
+    order = earlier.order if earlier else None
+    if fits and asked.offered_limit and not earlier:
+        order = order_worth(profile, steady, aims, chosen.knobs, space, asked.offered_limit)
     return Study(
         time=asked.time,
         goal=asked.goal,
@@ -163,4 +170,5 @@ def _searched(
         best=chosen,
         searched_at=earlier.searched_at if earlier else asked.time,
         searched_work=earlier.searched_work if earlier else per_request,
+        order=order,
     )

@@ -78,8 +78,8 @@ def rule(
         return Ruling("inconclusive", f"the twin cannot replay these requests: {error}")
     # A phase that the engine does not report, or that these requests do not have, cannot be judged.
     checks = [check for check in judge(objectives, Service({"both": [seen]})).checks if check.ratio]
-    before = {c: old.quantile(c.objective.phase, c.objective.quantile) / c.objective.target for c in checks}
-    promised = {c: new.quantile(c.objective.phase, c.objective.quantile) / c.objective.target for c in checks}
+    before = {c: old.quantile(c.objective.series, c.objective.quantile) / c.objective.target for c in checks}
+    promised = {c: new.quantile(c.objective.series, c.objective.quantile) / c.objective.target for c in checks}
     evidence = {
         c.objective.name: {
             "measured": round(c.ratio * c.objective.target, 5),
@@ -103,7 +103,10 @@ def rule(
         if harmed and check.status == "broken" and enough(check, SAMPLES_FOR_HARM):
             return Ruling("rollback", compared(check), evidence, hasty)
     needed = SAMPLES_AT_TIMEOUT if out_of_time else SAMPLES_TO_JUDGE
-    if not checks or seconds < MIN_SECONDS or not all(enough(check, needed) for check in checks):
+    # Prompts of a rare length would take hours to judge by. They can end a trial by harm, and the twin speaks for them.
+    most = max((check.count for check in checks if check.objective.ranged), default=0)
+    checks = [c for c in checks if not c.objective.ranged or c.count == most or enough(c, SAMPLES_AT_TIMEOUT)]
+    if not checks or seconds < MIN_SECONDS or not all(enough(c, needed) for c in checks if c.count >= most):
         return undecided
 
     worst, worst_before = max(checks, key=lambda check: check.ratio), max(checks, key=before.__getitem__)

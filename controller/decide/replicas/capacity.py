@@ -34,7 +34,7 @@ def with_twin(capacity: Capacity, study: Study | None) -> Capacity:
     if capacity.twin and twin:
         # Where the twin has come round to the room that was measured, that must not count twice.
         correction = min(capacity.correction, max(1.0, capacity.carried / twin))
-    return capacity.but(cost=study.profile.cost, twin=twin, correction=correction)
+    return capacity.but(cost=study.profile.cost.but(stairs=()), twin=twin, correction=correction)
 
 
 def _curable(situation: Situation) -> bool:
