@@ -17,7 +17,7 @@ def storms(hours: float, first_seed: int) -> bool:
     passed, failed, seed = [], 0, first_seed
     while sum(each.hours for each in passed) < hours and failed < 10:
         try:
-            passed.append(weather(seed))
+            passed.append(weather(seed, shared=True))
         except AssertionError as error:
             failed += 1
             print(f"seed {seed}: {error}", flush=True)

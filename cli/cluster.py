@@ -25,6 +25,7 @@ def operator(
         bool, typer.Option("--external-certificate", help="cert-manager issues it.")
     ] = False,
     observe_only: Annotated[bool, typer.Option("--observe-only", help="Treat mode Apply as Recommend.")] = False,
+    prometheus: Annotated[str | None, typer.Option(metavar="URL", help="Where wake queries go.")] = None,
     kubeconfig: Kubeconfig = None,
 ) -> None:
     """Hold every InferenceSLO in a cluster. The Helm chart runs this."""
@@ -35,6 +36,7 @@ def operator(
     from phasetune.controller.kube.process import Settings, operate
     from phasetune.controller.kube.webhook.inject import Sidecar
     from phasetune.errors import InputError, first_problem
+    from phasetune.sources.http import checked_url
 
     log_to_stderr()
     if bool(webhook) != bool(sidecar):
@@ -56,6 +58,7 @@ def operator(
         injected,
         external_certificate,
         observe_only,
+        prometheus and checked_url(prometheus),
     )
     asyncio.run(operate(settings))
 

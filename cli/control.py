@@ -9,20 +9,25 @@ from phasetune.cli.common import Json, SloName, log_to_stderr, print_json, print
 
 
 def validate(files: Annotated[list[Path], typer.Argument(metavar="FILE...")], as_json: Json = False) -> None:
-    """Check InferenceSLO files."""
+    """Check files of InferenceSLOs and GPUBudgets."""
     from phasetune.errors import InputError
-    from phasetune.sources.files import read_slos
+    from phasetune.sources.files import read_resources
 
-    names, problems = [], []
+    names: list[str] = []
+    budgets: list[str] = []
+    problems = []
     for file in files:
         try:
-            names += [f"{file}: {slo.metadata.name}" for slo in read_slos(file)]
+            for each in read_resources(file):
+                (budgets if each.kind == "GPUBudget" else names).append(f"{file}: {each.metadata.name}")
         except InputError as error:
             problems += str(error).splitlines()
     if as_json:
-        print_json({"valid": not problems, "slos": names, "problems": problems})
+        print_json(
+            {"valid": not problems, "slos": names, "problems": problems} | ({"budgets": budgets} if budgets else {})
+        )
     else:
-        for name in names:
+        for name in names + budgets:
             print(printable(f"{name} is valid"))
     if problems:
         raise InputError("\n".join(problems))

@@ -82,7 +82,9 @@ def bench(
     data: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Run the reference scenarios on these files.")
     ] = None,
-    scenario: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Only these.")] = None,
+    scenario: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Only these; or `cluster`, of eight models.")
+    ] = None,
     seeds: Annotated[int, count_option("Runs of each.", most=100)] = 1,
     jobs: Annotated[int, count_option("Processes.", most=256)] = 2,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a page with plots.")] = None,
@@ -93,11 +95,17 @@ def bench(
     from dataclasses import replace
 
     from phasetune.errors import InputError
-    from phasetune.lab.bench import results, scenarios
+    from phasetune.lab.bench import cluster, results, scenarios
     from phasetune.lab.bench.contest import compete_all
     from phasetune.lab.gpus import measured_gpu, smooth_gpu
     from phasetune.sources.files import read_slo, write_text
 
+    if cluster.NAME in (scenario or ()):
+        if len(scenario or ()) > 1 or any((trace, slo, load, kernel_times, data, html)):
+            raise InputError(f"--scenario {cluster.NAME} stands alone; it takes only --seeds and --json")
+        rows = [row for seed in range(seeds) for row in cluster.compete(seed)]
+        print_json({"emulated": True, "results": rows}) if as_json else print(cluster.to_text(rows))
+        return
     gpu, spec = measured_gpu(kernel_times) if kernel_times else smooth_gpu(), read_slo(slo, name).spec if slo else None
     if trace:
         own = scenarios.trace_scenario(trace, gpu, load, options=trace_options)

@@ -49,6 +49,11 @@ def _service_rows(report: Report) -> Iterator[Row]:
         yield from ((metrics.SLO_PHASE, (phase, percentile), value) for percentile, value in values.items())
     yield from ((metrics.DIAGNOSIS, (found.cause,), rank) for rank, found in enumerate(assessment.findings, 1))
     yield from ((metrics.TROUBLE, (trouble.reason,), 1) for trouble in report.outcome.troubles)
+    if share := report.outcome.share:
+        own = {"asked": share.asked, "granted": share.granted}
+        for state, count in (own | {"limit": share.limit, "in_use": share.in_use, "for_all": share.wanted}).items():
+            yield metrics.BUDGET_GPUS, (share.budget, state), count
+        yield from ((metrics.HELD_BACK_BY, (share.budget, holder), 1) for holder in share.held_by)
     rate, tokens = assessment.requests_per_second, assessment.output_tokens_per_second
     yield metrics.DEMAND, (), rate
     if rate is not None and assessment.good_share is not None:

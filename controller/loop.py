@@ -6,6 +6,7 @@ from concurrent.futures import Executor, Future
 from dataclasses import dataclass, replace
 from typing import Protocol
 
+from phasetune.budget import SloName
 from phasetune.controller.decide.assess import Assessment, assess
 from phasetune.controller.decide.fleet import Action, Fleet, SetReplicas, Trouble
 from phasetune.controller.decide.knobs.due import StudyRequest
@@ -14,11 +15,13 @@ from phasetune.controller.decide.knobs.trial import trial_seconds
 from phasetune.controller.decide.situation import RECENT_SECONDS
 from phasetune.controller.decide.state import State, Study
 from phasetune.controller.decide.tick import Inputs, Outcome, decide, stand_down
+from phasetune.controller.ledger import Ledger
 from phasetune.errors import InputError
 from phasetune.observation import Observation
 from phasetune.slo import Spec
 
 ASSESS_SECONDS = 55.0
+NAMELESS = SloName("", "")
 logger = logging.getLogger("phasetune")
 
 
@@ -47,7 +50,16 @@ class Report:
 
 
 class Loop:
-    def __init__(self, target: Target, state: State, clock: Callable[[], float], executor: Executor) -> None:
+    def __init__(
+        self,
+        target: Target,
+        state: State,
+        clock: Callable[[], float],
+        executor: Executor,
+        ledger: Ledger | None = None,
+        name: SloName = NAMELESS,
+    ) -> None:
+        self.ledger, self.name = ledger or Ledger(), name
         self.target, self.state, self.clock, self.executor = target, state, clock, executor
         self.report: Report | None = None
         self._assessed: tuple[float, Spec, Assessment] | None = None
@@ -63,11 +75,13 @@ class Loop:
         for name, pool in self.state.pools.items():
             if pool.trial and pool.trial.replica in recent and (seconds := trial_seconds(pool.trial, self.clock())):
                 (trials[name],) = await self.target.read([pool.trial.replica], seconds, True)
-        inputs = Inputs(
-            fleet, recent, await self._assessment(spec, fleet), trials, self._finished_studies(), self._unscaled
-        )
-        now = self.clock()
+        assessment, now = await self._assessment(spec, fleet), self.clock()
+        # Nothing is awaited from reading the ledger to writing it, so no two SLOs take the same free GPU.
+        budget = self.ledger.standing(self.name, now)
+        inputs = Inputs(fleet, recent, assessment, trials, self._finished_studies(), self._unscaled, budget)
         outcome = decide(spec, inputs, self.state, now)
+        if outcome.claim and not any(reason == "TargetUnreadable" for reason, _ in outcome.troubles):
+            self.ledger.claims[self.name] = now, outcome.claim
         outcome = replace(outcome, troubles=outcome.troubles + self._failed_actions)
         report = Report(now, spec, fleet, inputs.assessment, outcome, self.clock() - began)
         await self._carry_out(report)

@@ -3,6 +3,7 @@
 import time
 from typing import Any
 
+from phasetune.controller.decide.gpus.budget import Share
 from phasetune.controller.decide.state import PoolState
 from phasetune.controller.loop import Report
 from phasetune.slo import Pool
@@ -31,6 +32,8 @@ def _conditions(report: Report, earlier: Document) -> list[Document]:
     verdict, troubles = report.assessment.verdict, dict(reversed(report.outcome.troubles))
     if report.fleet.pause:
         troubles["Paused"] = f"phasetune.io/pause is {report.fleet.pause}"
+    if report.spec.idle and all(view.scalable and not view.desired for view in report.fleet.pools.values()):
+        troubles["Asleep"] = "it has no replicas, and waits for its wake signal"
     blocker = next((reason for reason in BLOCKING if reason in troubles), None)
     met = {"met": True, "broken": False, "unknown": None}[verdict.status]
     cause = report.assessment.findings[0].cause.title().replace("-", "")
@@ -79,6 +82,19 @@ def _column(pools: list[Document], replicas: str, knobs: str) -> str:
     return ", ".join(parts)
 
 
+def share_document(share: Share) -> Document:
+    return {
+        "name": share.budget,
+        "group": share.group,
+        "applied": share.applied,
+        "askedGpus": share.asked,
+        "grantedGpus": share.granted,
+        "gpusForAll": share.wanted,
+        "heldBackBy": list(share.held_by),
+        "text": share.reason,
+    }
+
+
 def status_document(report: Report, earlier: Document) -> Document:
     assessment = report.assessment
     pools = [_pool(report, pool) for pool in report.spec.pools if pool.name in report.fleet.pools]
@@ -108,6 +124,7 @@ def status_document(report: Report, earlier: Document) -> Document:
             {"cause": f.cause, "evidence": f.evidence[:400], "next": f.next} for f in assessment.findings[:3]
         ],
         "pools": pools,
+        **({"budget": share_document(share)} if (share := report.outcome.share) else {}),
         "conditions": _conditions(report, earlier),
         "decisions": [
             {"time": timestamp(each.time), "pool": each.pool, "kind": each.kind, "reason": each.reason}

@@ -97,6 +97,12 @@ OBJECTIVE_MISSES = _slo_metric("objective_misses_per_second", "Samples that sure
 PREDICTED = _slo_metric(
     "objective_predicted_seconds", "What the twin gives for the knobs in force.", "pool", *_OBJECTIVE
 )
+BUDGET_GPUS = _slo_metric(
+    "slo_budget_gpus", "The SLO's asked and granted; its budget's limit, in_use and for_all.", "budget", "state"
+)
+HELD_BACK_BY = _slo_metric(
+    "slo_held_back_by", "1 for each SLO that has the GPUs which this one lacks.", "budget", "holder"
+)
 POOL_GPUS = _slo_metric("pool_gpus", "GPUs that the pool's replicas ask for.", "pool")
 POOL_REPLICAS = _slo_metric("pool_replicas", "Replicas: in_force and ready.", "pool", "state")
 WANTED_REPLICAS = _slo_metric("pool_wanted_replicas", "The count that phasetune wants, for an HPA to follow.", "pool")

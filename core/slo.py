@@ -107,6 +107,12 @@ def _window(seconds: float) -> float:
     return seconds
 
 
+def _idle_time(seconds: float) -> float:
+    if seconds < 60:
+        raise ValueError("must be 1m or more")
+    return seconds
+
+
 def _duration(text: Any) -> float:
     """Without days, which Kubernetes cannot compare."""
     seconds = parse_duration(text)
@@ -206,6 +212,16 @@ class Range(Model):
         return self.min or min(default_min, high), high
 
 
+class Replicas(Range):
+    min: Annotated[int, Field(strict=True, ge=0, le=10**9)] | None = None
+
+
+class Idle(Model):
+    after: Annotated[Duration, AfterValidator(_idle_time)]
+    wake_query: Annotated[str, Field(min_length=1, max_length=2000)] | None = None
+    wake_annotation: Annotated[bool, Field(strict=True)] = False
+
+
 class Gpus(Model):
     max: Count | None = None
     price_per_hour: Annotated[float, Field(strict=True, ge=0)] | None = None
@@ -265,7 +281,7 @@ class Pool(Model):
     endpoints: tuple[Endpoint, ...] = ()
     gpus_per_replica: Count | None = None
     manage: Annotated[tuple[Literal["knobs", "replicas", "order"], ...], Field(max_length=16)] = ("knobs", "replicas")
-    replicas: Range = Range()
+    replicas: Replicas = Replicas()
     token_budget: Range = Range()
     batch_cap: Range = Range()
     spare_replicas: Annotated[int, Field(strict=True, ge=0, le=1000)] = 0
@@ -315,6 +331,19 @@ class Spec(Model):
     gpus: Gpus = Gpus()
     pools: Annotated[tuple[Pool, ...], Field(max_length=2), AfterValidator(_layout)] = (Pool(),)
     schedules: Annotated[tuple[Schedule, ...], Field(max_length=32)] = ()
+    idle: Idle | None = None
+
+    @model_validator(mode="after")
+    def _can_wake(self) -> Self:
+        if {pool.replicas.min == 0 for pool in self.pools} != {self.idle is not None}:
+            raise ValueError("scaling to zero takes both idle.after and replicas.min: 0 in every pool; add the other")
+        scheduled = any(schedule.min_replicas for schedule in self.schedules)
+        if self.idle and not (self.idle.wake_query or self.idle.wake_annotation or scheduled):
+            raise ValueError(
+                "nothing would wake it from zero replicas; add idle.wakeQuery, idle.wakeAnnotation: true, "
+                "or a schedule with minReplicas"
+            )
+        return self
 
     @model_validator(mode="after")
     def _affordable(self) -> Self:

@@ -8,7 +8,7 @@ import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from phasetune import slo
+from phasetune import budget, slo
 from phasetune.errors import InputError
 
 MAX_CHARACTERS = 1 << 20
@@ -27,7 +27,16 @@ _MODELS: dict[object, type[slo.Model]] = {
     "launch": slo.Launch,
     "routerQueue": slo.RouterQueue,
     "schedules": slo.Schedule,
+    "byPromptTokens": slo.PromptRange,
+    "idle": slo.Idle,
 }
+_BUDGET_MODELS: dict[object, type[slo.Model]] = {
+    None: budget.GPUBudget,
+    "spec": budget.BudgetSpec,
+    "groups": budget.Group,
+    "slos": budget.Member,
+}
+Resource = slo.InferenceSLO | budget.GPUBudget
 _MESSAGES = {
     "missing": "is required; add it",
     "string_pattern_mismatch": "is not spelt as Kubernetes wants: names in lower case, kinds like Deployment",
@@ -40,17 +49,29 @@ _MESSAGES = {
 
 
 def parse_slos(text: str, source: str) -> list[slo.InferenceSLO]:
-    """Every InferenceSLO in the text. Other Kubernetes resources in it are passed over."""
+    found = [each for each in parse_resources(text, source) if isinstance(each, slo.InferenceSLO)]
+    if not found:
+        raise InputError(f"{source}:1: holds a GPUBudget, and no InferenceSLO")
+    return found
+
+
+def parse_resources(text: str, source: str) -> list[Resource]:
+    """Every InferenceSLO and GPUBudget in the text. Other Kubernetes resources in it are passed over."""
     if len(text) > MAX_CHARACTERS:
         raise InputError(f"{source}: larger than 1 MiB, so not an SLO file")
-    found, problems = [], []
+    found: list[Resource] = []
+    problems = []
     for node, value in _resources(text, source):
         if _another_resource(value):
             continue
+        is_budget = isinstance(value, dict) and value.get("kind") == "GPUBudget"
         try:
-            found.append(slo.InferenceSLO.model_validate(value))
+            found.append(
+                budget.GPUBudget.model_validate(value) if is_budget else slo.InferenceSLO.model_validate(value)
+            )
         except ValidationError as error:
-            problems += [_describe(problem, node, source) for problem in error.errors()[:MAX_PROBLEMS]]
+            models = _BUDGET_MODELS if is_budget else _MODELS
+            problems += [_describe(problem, node, source, models) for problem in error.errors()[:MAX_PROBLEMS]]
         if len(problems) >= MAX_PROBLEMS:
             problems[MAX_PROBLEMS:] = [f"{source}: there may be more; mend these first"]
             break
@@ -135,12 +156,12 @@ def _check_tree(root: yaml.Node, source: str, visited: int) -> int:
     return visited
 
 
-def _describe(problem: ErrorDetails, node: yaml.Node, source: str) -> str:
+def _describe(problem: ErrorDetails, node: yaml.Node, source: str, models: dict[object, type[slo.Model]]) -> str:
     path = [part for part in problem["loc"] if part != "[key]"]
     message = _MESSAGES.get(problem["type"]) or problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
     if problem["type"] == "extra_forbidden":
         parent = next((part for part in reversed(path[:-1]) if isinstance(part, str)), None)
-        known = [field.alias or name for name, field in _MODELS.get(parent, slo.Range).model_fields.items()]
+        known = [field.alias or name for name, field in models.get(parent, slo.Range).model_fields.items()]
         close = difflib.get_close_matches(str(path[-1])[:80].lower(), known, n=1)
         message = "is not a field; " + (f"did you mean {close[0]}?" if close else f"use one of {', '.join(known)}")
     field = "".join(f"[{part}]" if isinstance(part, int) else f".{part[:80]}" for part in path).lstrip(".")

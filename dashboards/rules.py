@@ -99,6 +99,20 @@ def _controller_alerts(own: str, runbook_url: str) -> list[Rule]:
     ]
 
 
+def _held_back(runbook_url: str) -> Rule:
+    def figure(state: str) -> str:
+        query = f"printf `max({series(metrics.BUDGET_GPUS, _OWN, f'state={state!r}')})` $labels.namespace $labels.slo"
+        return "{{ range " + query + " | query }}{{ .Value }}{{ end }}"
+
+    summary = (
+        "{{ $labels.slo }}: its GPUBudget grants " + f"{figure('granted')} of the {figure('asked')} GPUs asked for; "
+    )
+    summary += f"{figure('for_all')} would satisfy all. Held back by:"
+    summary += _lookup(f"max by (holder) ({series(metrics.HELD_BACK_BY, _OWN)})", "holder", " {}")
+    held = series(metrics.TROUBLE, 'reason="HeldBack"')
+    return _alert("PhasetuneHeldBack", "warning", f"max by (namespace, slo) ({held})", "10m", summary, runbook_url)
+
+
 def _missing(expression: str, runbook_url: str) -> Rule:
     summary = "{{ $labels.slo }}: {{ $labels.phase }} cannot be judged, because engine telemetry is missing."
     return _alert("PhasetuneMissingData", "warning", expression, "10m", summary, runbook_url)
@@ -125,6 +139,7 @@ def general_rules(runbook_url: str = RUNBOOK_URL) -> list[Rule]:
         _missing(f"({ALLOWED} and on (namespace, slo) {blind}) or {unmeasured}", runbook_url),
         *_controller_alerts("", runbook_url),
     ]
+    rules.append(_held_back(runbook_url))
     stalled = "The phasetune operator is running but not deciding: {{ $labels.reason }}. Its /readyz says why."
     rules.append(
         _alert(

@@ -13,7 +13,7 @@ RATE = "$__rate_interval"
 # Two namespaces may each have an SLO of one name.
 OWNER, NAME = "namespace, slo", "{{namespace}}/{{slo}}"
 POOL, OBJECTIVE = NAME + " {{pool}}", NAME + " {{phase}} {{percentile}}"
-ONE_SLO = "Pick one SLO"
+ONE_SLO, NO_BUDGET = "Pick one SLO", "Under no GPUBudget"
 
 
 class Panel(NamedTuple):
@@ -238,6 +238,30 @@ VIEWS = (
                 {NAME + " {{kind}}": f"sum by ({OWNER}, kind) (increase({series(m.DECISIONS, SLO)}[{RATE}]))"},
                 "none",
                 "stacked",
+            ),
+            Panel(
+                "GPUs asked for and granted",
+                {NAME + " {{state}}": _of(m.BUDGET_GPUS, "state", 'state=~"asked|granted"')},
+                "none",
+                "steps",
+                8,
+                empty=NO_BUDGET,
+            ),
+            Panel(
+                "The budget, and what would satisfy all",
+                {NAME + " {{budget}} {{state}}": _of(m.BUDGET_GPUS, "budget, state", 'state=~"limit|in_use|for_all"')},
+                "none",
+                "steps",
+                8,
+                empty=NO_BUDGET,
+            ),
+            Panel(
+                "Held back by",
+                {NAME + ": {{holder}}": _of(m.HELD_BACK_BY, "holder")},
+                "none",
+                "names",
+                8,
+                empty="Nobody",
             ),
         ],
     ),

@@ -11,10 +11,12 @@ imagePullSecrets: []
 replicas: 2
 # Between decisions.
 interval: 15s
-# Only these namespaces, with Roles instead of a ClusterRole. Empty means all.
+# Only these namespaces, with Roles instead of a ClusterRole. Empty means all, which GPUBudgets need.
 watchNamespaces: []
 # No webhook, and no right to write a pod or a replica count. Mode Apply then only recommends.
 observeOnly: false
+# Where the SLOs' idle.wakeQuery is asked, like http://prometheus-operated.monitoring:9090
+prometheusUrl: ""
 
 crds:
   install: true

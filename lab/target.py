@@ -45,7 +45,15 @@ class LabTarget:
         views = {}
         for name, pool in self.pools.items():
             replicas = tuple(Replica(p.name, p.ready_at <= pool.now, True, p.knobs, pool.launch) for p in pool.wanted)
-            views[name] = PoolView(replicas, len(replicas), "emulated", scalable=True, startup_seconds=STARTUP_SECONDS)
+            views[name] = PoolView(
+                replicas,
+                len(replicas),
+                len(pool.pods) - len(replicas),
+                "emulated" if replicas else "",
+                scalable=True,
+                gpus_per_replica=spec.pool(pool.role).gpus_per_replica or 1,
+                startup_seconds=STARTUP_SECONDS,
+            )
         return Fleet(views)
 
     async def read(self, replicas: Sequence[str], seconds: float, detail: bool) -> list[Observation]:

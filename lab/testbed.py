@@ -51,10 +51,13 @@ class Bench(LabTarget):
         """Overrides in what the loop is shown of each pool."""
         self.bend: Callable[[Observation], Observation] = lambda observation: observation
         self.pods_come = True
+        self.wake_query: bool | str = False
+        self.wake_annotation = ""
 
     async def fleet(self, spec: Spec) -> Fleet:
         views = (await super().fleet(spec)).pools
-        return Fleet({name: replace(view, **self.view) for name, view in views.items()}, self.pause)
+        views = {name: replace(view, **self.view) for name, view in views.items()}
+        return Fleet(views, self.pause, (), self.wake_query, self.wake_annotation)
 
     async def read(self, replicas: Sequence[str], seconds: float, detail: bool) -> list[Observation]:
         return list(map(self.bend, await super().read(replicas, seconds, detail)))

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from phasetune.errors import InputError
 from phasetune.slo import InferenceSLO
-from phasetune.slofile import MAX_CHARACTERS, parse_slos
+from phasetune.slofile import MAX_CHARACTERS, Resource, parse_resources, parse_slos
 
 MAX_LINE_CHARACTERS = 256 << 20
 MAX_DOCUMENT_CHARACTERS = 512 << 20
@@ -62,6 +62,10 @@ def write_text(path: Path, text: str) -> None:
 
 def read_slos(path: Path) -> list[InferenceSLO]:
     return parse_slos(read_text(path, MAX_CHARACTERS), str(path))
+
+
+def read_resources(path: Path) -> list[Resource]:
+    return parse_resources(read_text(path, MAX_CHARACTERS), str(path))
 
 
 def read_slo(path: Path, name: str | None = None) -> InferenceSLO:

@@ -4,7 +4,7 @@ import json
 
 import yaml
 
-from phasetune.controller.kube.schema import crd, editor_schema
+from phasetune.controller.kube.schema import budget_crd, crd, editor_schema
 from phasetune.dashboards.grafana import dashboards
 from phasetune.dashboards.rules import general_rules
 from phasetune.lab.rig.processes import ROOT
@@ -19,6 +19,8 @@ def generated():
     rows = "".join(f"| `{m.name}` | {m.kind} | {', '.join(m.labels)} | {m.help} |\n" for m in ALL)
     return {
         "helm/files/crd.yaml": NOTICE + yaml.safe_dump(json.loads(json.dumps(crd())), sort_keys=False, width=1000),
+        "helm/files/gpubudget-crd.yaml": NOTICE
+        + yaml.safe_dump(json.loads(json.dumps(budget_crd())), sort_keys=False, width=1000),
         "helm/files/rules.yaml": NOTICE + yaml.safe_dump({"groups": general_rules()}, sort_keys=False, width=1000),
         "examples/inferenceslo.schema.json": json.dumps(editor_schema(), indent=1) + "\n",
         "docs/metrics.md": manual + TABLE_HEAD + rows,

@@ -56,6 +56,8 @@ class PoolView:
     """The oldest first."""
     desired: int = 0
     """How many are asked for, starting ones included."""
+    leaving: int = 0
+    """Replicas that hold GPUs beyond those: draining ones, and a rollout's surge."""
     identity: str = ""
     """Image, model, arguments and GPU type. Empty while not known."""
     scalable: bool = False
@@ -84,6 +86,9 @@ class Fleet:
     pools: dict[str, PoolView]
     pause: Pause | None = None
     troubles: tuple[Trouble, ...] = ()
+    wake_query: bool | str = False
+    """Whether it shows requests, or else why it cannot be read."""
+    wake_annotation: str = ""
 
 
 class SetKnobs(NamedTuple):

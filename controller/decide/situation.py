@@ -111,7 +111,8 @@ class Situation:
                 return Trouble("MissingData", f"{replica.name} does not export its token counters")
         if self.hung:
             return Trouble("EngineHung", f"{self.hung[0]} holds requests and produces no tokens")
-        return JUST_STARTED if self.watched_seconds < MIN_SEEN_SECONDS else None
+        asleep = self.spec.idle and self.view.scalable and not self.view.desired
+        return JUST_STARTED if self.watched_seconds < MIN_SEEN_SECONDS and not asleep else None
 
     @cached_property
     def keeps_replicas(self) -> Trouble | None:

@@ -181,6 +181,13 @@ class PoolState(Stored):
     scaling: Scaling = Scaling()
 
 
+class Activity(Stored):
+    time: float
+    """When there last was traffic, or a signal of it."""
+    annotation: str = ""
+    """The wake annotation's value then. Any other wakes."""
+
+
 class State(Stored):
     version: Literal[2] = 2
     pools: dict[str, PoolState] = Field(default_factory=dict)
@@ -188,6 +195,8 @@ class State(Stored):
     """The newest few."""
     said: dict[str, str] = Field(default_factory=dict)
     """By topic, the gist of the last decision, so that an unchanged one is not logged on every tick."""
+    activity: Activity | None = None
+    """Where the SLO may scale to zero."""
 
 
 class _ScalingV1(Scaling):

@@ -5,14 +5,17 @@ from dataclasses import dataclass, field
 
 from phasetune.controller.decide.assess import Assessment
 from phasetune.controller.decide.fleet import Action, Fleet, SetKnobs, Stage, Trouble
+from phasetune.controller.decide.gpus.budget import Share, Standing
+from phasetune.controller.decide.gpus.sharing import Claim
+from phasetune.controller.decide.idle import follow_activity, sleeps
 from phasetune.controller.decide.knobs import steering
 from phasetune.controller.decide.knobs.advice import unattainable
 from phasetune.controller.decide.knobs.due import StudyRequest, due_study
 from phasetune.controller.decide.knobs.identity import follow_identity
 from phasetune.controller.decide.knobs.learning import adopt_study
 from phasetune.controller.decide.replicas.ownership import follow_count
-from phasetune.controller.decide.replicas.scale import scale
 from phasetune.controller.decide.replicas.sizing import observe
+from phasetune.controller.decide.scale import scale
 from phasetune.controller.decide.situation import Journal, Situation, pool_objectives
 from phasetune.controller.decide.state import Decision, PoolState, State, Study
 from phasetune.knobs import Knobs
@@ -34,6 +37,7 @@ class Inputs:
     """By pool: a study that has just finished, or why it could not."""
     unscaled: frozenset[str] = frozenset()
     """Pools whose last replica change did not go through."""
+    budget: Standing | None = None
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,8 @@ class Outcome:
     """By pool: the knobs that most replicas run, a trial aside."""
     sizing: dict[str, tuple[Stage, ...]] = field(default_factory=dict)
     final: bool = False
+    claim: Claim | None = None
+    share: Share | None = None
 
 
 def _situations(spec: Spec, inputs: Inputs, now: float) -> dict[str, Situation]:
@@ -83,17 +89,18 @@ def decide(spec: Spec, inputs: Inputs, state: State, now: float) -> Outcome:
         if spec.mode != "Observe" and (request := due_study(situation, pool)):
             requests.append(request)
             pools[name] = pool.but(study_asked_at=now)
-    stages: dict[str, tuple[Stage, ...]] = {}
-    if spec.mode != "Observe":
-        pools, scalings, stages = scale(seen, pools, spec.gpus.max, journal)
-        actions += scalings
+    activity = follow_activity(spec.idle, inputs.fleet, seen, state.activity, journal) if spec.idle else None
+    pools, scalings, stages, claim, share = scale(
+        spec, seen, pools, sleeps(spec.idle, activity, now), inputs.budget, journal
+    )
+    actions += scalings
     # Studies are frequent, and what came of them shows in the decisions that follow.
     kept = [*state.decisions, *(each for each in journal.decisions if each.kind != "study")][-KEPT_DECISIONS:]
     said = {topic: gist for topic, gist in journal.said.items() if topic.partition("/")[0] in ("", *pools)}
     on_trial = {name: pool.trial.replica for name, pool in pools.items() if pool.trial}
     in_force = {name: each.in_force(on_trial.get(name)) or each.in_force() for name, each in seen.items()}
-    state = state.but(pools=pools, decisions=tuple(kept), said=said)
-    return Outcome(state, actions, journal.decisions, journal.troubles, requests, in_force, stages)
+    state = state.but(pools=pools, decisions=tuple(kept), said=said, activity=activity)
+    return Outcome(state, actions, journal.decisions, journal.troubles, requests, in_force, stages, False, claim, share)
 
 
 def _note_verdict(assessment: Assessment, journal: Journal) -> None:

@@ -26,6 +26,7 @@ WATCH_SECONDS, SILENCE_SECONDS = 300, 90.0
 """A quiet watch gets a bookmark every minute, so a longer silence may be a dead connection."""
 MERGE, JSON_PATCH = "application/merge-patch+json", "application/json-patch+json"
 SLOS = f"{names.GROUP}/{names.VERSION}", names.PLURAL
+BUDGETS = SLOS[0], names.BUDGET_PLURAL
 PODS = "v1", "pods"
 
 

@@ -37,7 +37,7 @@ def pod_with_spec(pod: Object) -> Object:
 
 
 def _key(item: Object) -> tuple[str, str]:
-    return item["metadata"]["namespace"], item["metadata"]["name"]
+    return item["metadata"].get("namespace", ""), item["metadata"]["name"]
 
 
 def _labels(item: Object) -> dict[str, str]:

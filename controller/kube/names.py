@@ -1,6 +1,7 @@
 """The labels, annotations and ports that phasetune uses in a cluster. They are a public interface."""
 
 GROUP, VERSION, PLURAL = "phasetune.io", "v1alpha1", "inferenceslos"
+BUDGET_PLURAL = "gpubudgets"
 FIELD_MANAGER = "phasetune"
 LEVELS = ("none", "metrics", "spans", "live")
 STEPS = {
@@ -17,7 +18,8 @@ LEVEL = "phasetune.io/level"
 CONTAINER = "phasetune.io/container"
 """A pod's annotation: which container is the engine, where that is not plain."""
 PAUSE = "phasetune.io/pause"
-"""An InferenceSLO's annotation."""
+WAKE = "phasetune.io/wake"
+"""An InferenceSLO's annotations."""
 KNOBS, IDENTITY = "phasetune.io/knobs", "phasetune.io/identity"
 INJECTED, NOTE = "phasetune.io/injected", "phasetune.io/note"
 """What the webhook added, and why that is less than was asked for."""

@@ -15,6 +15,7 @@ from phasetune.controller.decide.state import State, parse_state
 from phasetune.controller.families import Published
 from phasetune.controller.kube import pods
 from phasetune.controller.kube.api import SLOS, ApiError, Object
+from phasetune.controller.kube.budgets import Budgets, slo_name
 from phasetune.controller.kube.cache import Cache, Caches
 from phasetune.controller.kube.lease import Lease
 from phasetune.controller.kube.target import KubeTarget
@@ -52,11 +53,14 @@ class Keeper:
     """Holds one SLO. The state lives in its status, so any operator can carry on."""
 
     def __init__(
-        self, target: KubeTarget, slos: Cache, executor: Executor, interval: float, observe_only: bool
+        self, target: KubeTarget, slos: Cache, budgets: Budgets, executor: Executor, interval: float, observe_only: bool
     ) -> None:
-        self.slos, self.observe_only = slos, observe_only
+        self.slos, self.budgets, self.observe_only = slos, budgets, observe_only
         self.target, self.interval, self.published = target, interval, Published()
-        self.loop, self.wake = Loop(target, State(), time.time, executor), asyncio.Event()
+        self.loop, self.wake = (
+            Loop(target, State(), time.time, executor, budgets.ledger, slo_name(target.slo)),
+            asyncio.Event(),
+        )
 
     async def run(self, delay: float, line: asyncio.Lock) -> None:
         await asyncio.sleep(delay)
@@ -70,12 +74,14 @@ class Keeper:
                 logger.warning("%s/%s: %s", self.target.namespace, self.target.name, error)
             except Exception:
                 logger.exception("%s/%s: the tick failed", self.target.namespace, self.target.name)
+            self.budgets.keep(self.target.slo)
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self.wake.wait(), max(0.2, pause - (time.monotonic() - began)))
             self.wake.clear()
 
     async def tick(self) -> None:
         target = self.target
+        await self.budgets.follow(list(self.slos.all()))
         target.slo = (await self.slos.synced()).named(target.namespace, target.name)
         status = target.slo.get("status") or {}
         target.troubles = list(self._gaps(status))
@@ -130,8 +136,10 @@ class Operator:
         executor: Executor,
         interval: float,
         observe_only: bool,
+        prometheus: str | None = None,
     ) -> None:
         """Without `namespaces`, all of them."""
+        self.budgets, self.prometheus = Budgets(None if namespaces else caches, interval), prometheus
         self.caches, self.session, self.lease = caches, session, lease
         self.executor, self.interval, self.observe_only = executor, interval, observe_only
         self.namespaces: list[str | None] = [*namespaces] or [None]
@@ -165,13 +173,21 @@ class Operator:
             await self.caches.close(unused_for=60 + 10 * self.interval)
             await asyncio.sleep(LOOK_SECONDS)
 
+    async def publish_budgets(self) -> None:
+        if self.lease.held:
+            await self.budgets.follow(self.slos)
+            reports = {keeper.loop.name: keeper.published.report for keeper, _ in self._keepers.values()}
+            await self.budgets.publish({slo: r.outcome.share for slo, r in reports.items() if r and r.outcome.share})
+
     async def stop(self) -> None:
         await self._keep({})
 
     async def _keep(self, wanted: dict[str, Object]) -> None:
         ended = [self._keepers.pop(uid) for uid in self._keepers.keys() - wanted.keys()]
-        for _, task in ended:
+        for keeper, task in ended:
             task.cancel()
+            # Another leader may change it before this one leads again.
+            self.budgets.ledger.claims.pop(keeper.loop.name, None)
         await asyncio.gather(*(task for _, task in ended), return_exceptions=True)
         # Without the lease this writes nothing, and only drops the studies that are waiting.
         await asyncio.gather(*(keeper.stop() for keeper, _ in ended))
@@ -184,8 +200,14 @@ class Operator:
                 target = KubeTarget(
                     self.caches, self.session, slo, lambda: self.lease.identity if self.lease.held else None
                 )
+                target.prometheus = self.prometheus
                 keeper = Keeper(
-                    target, caches.get(namespace) or caches[None], self.executor, self.interval, self.observe_only
+                    target,
+                    caches.get(namespace) or caches[None],
+                    self.budgets,
+                    self.executor,
+                    self.interval,
+                    self.observe_only,
                 )
                 # Spread over the interval, so that the SLOs do not all tick at once.
                 self._keepers[uid] = (

@@ -34,6 +34,11 @@ def _condition(pod: Object, kind: str) -> Object:
     return next((each for each in pod.get("status", {}).get("conditions", ()) if each["type"] == kind), {})
 
 
+def terminating(pod: Object) -> bool:
+    """On its way out, and still holding its GPUs."""
+    return "deletionTimestamp" in pod["metadata"] and pod.get("status", {}).get("phase") not in ("Succeeded", "Failed")
+
+
 def alive(pod: Object) -> bool:
     return not pod["metadata"].get("deletionTimestamp") and pod.get("status", {}).get("phase") not in (
         "Failed",

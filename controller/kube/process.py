@@ -50,6 +50,7 @@ class Settings:
     sidecar: Sidecar | None
     external_certificate: bool
     observe_only: bool
+    prometheus: str | None = None
 
 
 async def _every(seconds: float, work: Callable[[], Awaitable[None]], what: str) -> None:
@@ -83,7 +84,14 @@ async def operate(settings: Settings) -> None:
         caches = Caches(api)
         stack.push_async_callback(caches.close)
         operator = Operator(
-            caches, session, lease, settings.watched, executor, settings.interval, settings.observe_only
+            caches,
+            session,
+            lease,
+            settings.watched,
+            executor,
+            settings.interval,
+            settings.observe_only,
+            settings.prometheus,
         )
         certificates = Certificates(
             api, settings.namespace, settings.name, settings.webhook, settings.external_certificate
@@ -96,6 +104,7 @@ async def operate(settings: Settings) -> None:
             await lease.run()
 
         work = [lead(), operator.run(), _every(4 * settings.interval, certificates.refresh, "refresh the certificate")]
+        work += [_every(settings.interval, operator.publish_budgets, "write the budgets' status")]
         plain, secure = web.plain_app(), web.plain_app()
         routes.add_metrics(
             plain, lambda: controller_families(operator.published, lease.held, time.time(), operator.unready)

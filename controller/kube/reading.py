@@ -19,7 +19,7 @@ MAX_BODY_BYTES = 8 << 20
 STALE_SECONDS = 45.0
 
 
-async def fetch(session: aiohttp.ClientSession, url: str, **params: float) -> bytes:
+async def fetch(session: aiohttp.ClientSession, url: str, **params: float | str) -> bytes:
     """Neither redirects nor bodies of errors are passed on: a pod must not make the operator read for it."""
     body = bytearray()
     try:

@@ -1,7 +1,8 @@
-"""The InferenceSLO's schema, from its model: as JSON Schema for editors, and as a CRD."""
+"""The resources' schemas, from their models: as JSON Schema for editors, and as CRDs."""
 
 from typing import Any
 
+from phasetune.budget import BudgetSpec
 from phasetune.controller.kube import names
 from phasetune.slo import DURATION_PATTERN, InferenceSLO, Spec
 
@@ -14,7 +15,8 @@ def _seconds(value: str) -> str:
 
 
 _LEAST_GPUS = (
-    "(has(p.replicas) && has(p.replicas.min) ? p.replicas.min : 1) * (has(p.gpusPerReplica) ? p.gpusPerReplica : 1)"
+    "(has(p.replicas) && has(p.replicas.min) && p.replicas.min > 0 ? p.replicas.min : 1) *"
+    " (has(p.gpusPerReplica) ? p.gpusPerReplica : 1)"
 )
 _WINDOW = _seconds("self.window")
 # The checks that the model makes in Python, said again in CEL so that `kubectl apply` refuses the same files.
@@ -31,7 +33,18 @@ _RULES: dict[str, list[tuple[str, str]]] = {
         ),
     ],
     "Duration": [(f"{_seconds('self')} > duration('0s')", "must be longer than zero")],
-    "Range": [("!has(self.min) || !has(self.max) || self.min <= self.max", "min is above max")],
+    **{
+        kind: [("!has(self.min) || !has(self.max) || self.min <= self.max", "min is above max")]
+        for kind in ("Range", "Replicas")
+    },
+    "Idle": [(f"{_seconds('self.after')} >= duration('1m')", "after must be 1m or more")],
+    "BudgetSpec": [
+        ("self.groups.all(a, self.groups.exists_one(b, a.name == b.name))", "two groups share a name"),
+        (
+            "self.groups.map(g, has(g.minGpus) ? g.minGpus : 0).sum() <= self.gpus",
+            "the groups' minGpus add up to more than gpus",
+        ),
+    ],
     "PromptRange": [
         (
             "(has(self.above) || has(self.upTo)) && (!has(self.above) || !has(self.upTo) || self.above < self.upTo)",
@@ -51,6 +64,15 @@ _RULES: dict[str, list[tuple[str, str]]] = {
         ("has(self.minReplicas) || (has(self.freezeKnobs) && self.freezeKnobs)", "add minReplicas or freezeKnobs")
     ],
     "Spec": [
+        (
+            "self.pools.all(p, (has(p.replicas) && has(p.replicas.min) && p.replicas.min == 0) == has(self.idle))",
+            "scaling to zero takes both idle.after and replicas.min: 0 in every pool",
+        ),
+        (
+            "!has(self.idle) || has(self.idle.wakeQuery) || (has(self.idle.wakeAnnotation) && self.idle.wakeAnnotation)"
+            " || (has(self.schedules) && self.schedules.exists(s, has(s.minReplicas)))",
+            "nothing would wake it; add idle.wakeQuery, idle.wakeAnnotation or a schedule with minReplicas",
+        ),
         (
             f"!has(self.window) || ({_WINDOW} >= duration('30s') && {_WINDOW} <= duration('1h'))",
             "window must lie between 30s and 1h",
@@ -89,6 +111,7 @@ def _structural(node: Schema, definitions: Schema, cluster: bool) -> Schema:
         "maximum",
         "minLength",
         "maxLength",
+        "minItems",
         "maxItems",
         "required",
     )
@@ -133,15 +156,33 @@ def crd() -> Schema:
     pools["items"]["x-kubernetes-validations"].append(
         {"rule": "has(self.targetRef)", "message": "targetRef is required"}
     )
-    status = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
     columns = {
-        "Mode": "mode",
-        "Verdict": "verdict",
-        "Cause": "cause",
-        "In force": "inForce",
-        "Recommended": "recommended",
+        "Mode": ".status.mode",
+        "Verdict": ".status.verdict",
+        "Cause": ".status.cause",
+        "In force": ".status.inForce",
+        "Recommended": ".status.recommended",
     }
-    printed = [{"name": name, "type": "string", "jsonPath": f".status.{field}"} for name, field in columns.items()]
+    printed = [{"name": name, "type": "string", "jsonPath": field} for name, field in columns.items()]
+    return _definition("InferenceSLO", names.PLURAL, "Namespaced", spec, printed, shortNames=["islo"])
+
+
+def budget_crd() -> Schema:
+    raw = BudgetSpec.model_json_schema()
+    columns = {
+        "GPUs": ".spec.gpus",
+        "In use": ".status.gpusInUse",
+        "For all": ".status.gpusForAll",
+        "Held back": ".status.heldBack",
+    }
+    printed = [{"name": name, "type": "integer", "jsonPath": field} for name, field in columns.items()]
+    mode = {"name": "Mode", "type": "string", "jsonPath": ".spec.mode"}
+    spec = _structural(raw, raw["$defs"], cluster=True)
+    return _definition("GPUBudget", names.BUDGET_PLURAL, "Cluster", spec, [mode, *printed])
+
+
+def _definition(kind: str, plural: str, scope: str, spec: Schema, printed: list[Schema], **more: list[str]) -> Schema:
+    status = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
     version = {
         "name": names.VERSION,
         "served": True,
@@ -158,17 +199,12 @@ def crd() -> Schema:
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
-        # Uninstalling must not delete the users' SLOs.
-        "metadata": {"name": f"{names.PLURAL}.{names.GROUP}", "annotations": {"helm.sh/resource-policy": "keep"}},
+        # Uninstalling must not delete what users wrote.
+        "metadata": {"name": f"{plural}.{names.GROUP}", "annotations": {"helm.sh/resource-policy": "keep"}},
         "spec": {
             "group": names.GROUP,
-            "scope": "Namespaced",
-            "names": {
-                "kind": "InferenceSLO",
-                "plural": names.PLURAL,
-                "singular": "inferenceslo",
-                "shortNames": ["islo"],
-            },
+            "scope": scope,
+            "names": {"kind": kind, "plural": plural, "singular": kind.lower(), **more},
             "versions": [version],
         },
     }

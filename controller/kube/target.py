@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import aiohttp
 
-from phasetune.controller.decide.fleet import Action, Fleet, PoolView, SetKnobs, Trouble
+from phasetune.controller.decide.fleet import Action, Fleet, Pause, PoolView, SetKnobs, Trouble
 from phasetune.controller.decide.state import State
 from phasetune.controller.kube import names, pods
 from phasetune.controller.kube.api import JSON_PATCH, MERGE, PODS, SLOS, ApiError, Object, path
@@ -18,6 +18,7 @@ from phasetune.controller.kube.drain import remedy
 from phasetune.controller.kube.groups import as_one
 from phasetune.controller.kube.reading import PodReader
 from phasetune.controller.kube.startups import Startups
+from phasetune.controller.kube.wake import wake_signal
 from phasetune.controller.kube.workloads import EVENTS, Follower, selected_pods
 from phasetune.controller.loop import Report
 from phasetune.controller.status import status_document, timestamp
@@ -40,6 +41,7 @@ class KubeTarget:
         """As read at the start of this tick. Saving fails if it has changed since."""
         self.namespace, self.name = slo["metadata"]["namespace"], slo["metadata"]["name"]
         self.siblings: Sequence[Object] = ()
+        self.prometheus: str | None = None
         self.troubles: list[Trouble] = []
         """Of the controller itself."""
         self.members: dict[str, list[str]] = {}
@@ -71,7 +73,10 @@ class KubeTarget:
         await self.reader.follow(sidecars, engines, spec.window)
         asked = pods.annotation(self.slo, names.PAUSE)
         # A brake that is misspelt at three in the morning must still brake.
-        return Fleet(views, "scale-down" if asked == "scale-down" else "all" if asked else None, tuple(self.troubles))
+        pause: Pause | None = "scale-down" if asked == "scale-down" else "all" if asked else None
+        query = spec.idle and spec.idle.wake_query
+        wake = await wake_signal(self.reader.session, self.prometheus, query) if query else False
+        return Fleet(views, pause, tuple(self.troubles), wake, pods.annotation(self.slo, names.WAKE)[:100])
 
     def _follower(self, pool: Pool) -> Follower:
         assert pool.target_ref, "the operator checks this before it ticks"

@@ -76,6 +76,7 @@ class Workload:
     older_slo: str | None
     """Another InferenceSLO that had this target first."""
     now: float
+    terminating: Sequence[Object] = ()
 
     @cached_property
     def groups(self) -> list[list[Pod]]:
@@ -123,10 +124,12 @@ class Workload:
             if name not in waiting
             if (late := [p for p in members if not p.ready and pods.unready_seconds(p.item, self.now) > 2 * startup])
         ]
+        ending = {pods.label(each, names.LWS_GROUP) or each["metadata"]["name"] for each in self.terminating}
         others = [manager for manager, _ in pods.replica_managers(self.target) if manager != names.FIELD_MANAGER]
         return PoolView(
             replicas=tuple(self._replica(members, current) for members in self.members.values()),
             desired=self.desired,
+            leaving=len(ending) + max(0, len(self.groups) - self.desired),
             identity=current,
             scalable=True,
             gpus_per_replica=self.pool.gpus_per_replica or max(1, self._gpus()),
@@ -183,7 +186,8 @@ class Workload:
             worker = gpu_count(group["workerTemplate"]["spec"])
             leader = gpu_count(group["leaderTemplate"]["spec"]) if "leaderTemplate" in group else worker
             return int(leader + (group.get("size", 1) - 1) * worker)
-        return gpu_count(self.groups[-1][0].item["spec"]) if self.groups else 1
+        template = self.target.get("spec", {}).get("template", {}).get("spec", {"containers": []})
+        return gpu_count(self.groups[-1][0].item["spec"] if self.groups else template)
 
     def _scaled_by(self) -> Trouble | None:
         own = self.kind, self.target["metadata"]["name"]

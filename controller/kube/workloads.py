@@ -49,14 +49,21 @@ class Follower:
             self.scale = await self.caches.api.get(await self.scale_address())
         if not self.selector:
             raise ApiError(422, f"the scale subresource of {reference.kind} names no pod selector")
-        found = sorted(
-            filter(pods.alive, await selected_pods(self.caches, self.namespace, self.selector)), key=pods.created
-        )
+        selected = await selected_pods(self.caches, self.namespace, self.selector)
+        found = sorted(filter(pods.alive, selected), key=pods.created)
         versions = {(each["metadata"]["uid"], each["metadata"]["resourceVersion"]): each for each in found}
         self._pods = {key: self._pods.get(key) or Pod(each) for key, each in versions.items()}
         autoscalers = list((await self.caches.of(AUTOSCALERS, self.namespace).synced()).all())
         self.workload = workload = Workload(
-            pool, reference.kind, target, self.scale, list(self._pods.values()), autoscalers, older_slo, time.time()
+            pool,
+            reference.kind,
+            target,
+            self.scale,
+            list(self._pods.values()),
+            autoscalers,
+            older_slo,
+            time.time(),
+            list(filter(pods.terminating, selected)),
         )
         refusals = await self._refusals() if workload.lacks_pods and reference.kind != "Deployment" else []
         return workload.view(self.startups.look([pod.item for pod in workload.serving]), refusals)

@@ -89,7 +89,7 @@ class LocalTarget:
             Replica(name, True, name in self.live_dirs, self._asked(name), launch, own in ("", identity))
             for name, own in zip(names, identities, strict=True)
         )
-        return PoolView(replicas, len(names), identity, gpus_per_replica=pool.gpus_per_replica or 1)
+        return PoolView(replicas, len(names), identity=identity, gpus_per_replica=pool.gpus_per_replica or 1)
 
     def _asked(self, name: str) -> Knobs | None:
         try:
@@ -123,4 +123,6 @@ def _identity(observation: Observation, launch: Knobs | None) -> str:
     if observation.problem or engine is None or ceiling is None:
         return ""
     # The cache's size differs a little from start to start, and much from GPU to GPU.
-    return hashlib.sha256(repr((engine.models, ceiling, f"{engine.kv_tokens or 0:.1g}")).encode()).hexdigest()[:12]
+    # Stored state holds this digest, so its text must stay as it is.
+    launched = f"Knobs(token_budget={ceiling.token_budget}, batch_cap={ceiling.batch_cap})"
+    return hashlib.sha256(f"({engine.models!r}, {launched}, '{engine.kv_tokens or 0:.1g}')".encode()).hexdigest()[:12]

@@ -1,3 +1,5 @@
 {{- if .Values.crds.install }}
 {{ .Files.Get "files/crd.yaml" }}
+---
+{{ .Files.Get "files/gpubudget-crd.yaml" }}
 {{- end }}

@@ -52,6 +52,9 @@ spec:
             {{- range .Values.watchNamespaces }}
             - {{ printf "--watch=%s" . | quote }}
             {{- end }}
+            {{- with .Values.prometheusUrl }}
+            - {{ printf "--prometheus=%s" . | quote }}
+            {{- end }}
             {{- if .Values.observeOnly }}
             - --observe-only
             {{- end }}

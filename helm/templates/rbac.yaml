@@ -30,6 +30,10 @@ metadata: {name: {{ $clusterName }}{{ with $namespace }}, namespace: {{ . | quot
 rules:
   - {apiGroups: [phasetune.io], resources: [inferenceslos], verbs: [get, list, watch]}
   - {apiGroups: [phasetune.io], resources: [inferenceslos/status], verbs: [patch]}
+  {{- if not $namespace }}
+  - {apiGroups: [phasetune.io], resources: [gpubudgets], verbs: [list, watch]}
+  - {apiGroups: [phasetune.io], resources: [gpubudgets/status], verbs: [patch]}
+  {{- end }}
   # A StatefulSet says only in an event that its pods are refused.
   - {apiGroups: [""], resources: [events], verbs: [create, list]}
   - {apiGroups: [""], resources: [services], verbs: [get, list, watch]}

@@ -2,14 +2,17 @@
 
 import contextlib
 import random
-from collections.abc import Set
+from collections.abc import Callable, Set
+from concurrent.futures import Executor, Future
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from phasetune.budget import GPUBudget, SloName
 from phasetune.controller.decide.fleet import Action, Drain, Fleet, SetReplicas, Trouble
 from phasetune.controller.decide.state import State, parse_state
+from phasetune.controller.ledger import Ledger
 from phasetune.controller.loop import Loop, Report
 from phasetune.errors import InputError
 from phasetune.lab import traffic
@@ -31,15 +34,38 @@ LASTING = (
 BLINDING = {"unreachable", "hung"}
 
 
-class Storm(Bench):
-    """Every third seed has a prefill and a decode pool."""
+class Never(Executor):
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        return Future()
 
-    def __init__(self, seed: int) -> None:
+
+def random_budget(rng: random.Random, slos: list[SloName]) -> list[GPUBudget]:
+    """Or none. A group may have several of the SLOs, and an SLO may be in no group."""
+    gpus = rng.choice([4, 6, 8, 10, 14])
+    groups: dict[str, Any] = {}
+    for slo in slos:
+        if rng.random() < 0.9:
+            name = f"g{rng.randrange(3)}"
+            least = rng.choice([0, gpus // 3, gpus // 3])
+            group: dict[str, Any] = {"name": name, "priority": rng.randrange(2), "minGpus": least, "slos": []}
+            groups[name] = groups.get(name, group)
+            groups[name]["slos"].append(slo._asdict())
+    budget = {"gpus": gpus, "mode": rng.choice(["Apply"] * 7 + ["Recommend"]), "groups": list(groups.values())}
+    document = {"apiVersion": "phasetune.io/v1alpha1", "kind": "GPUBudget", "spec": budget}
+    return [GPUBudget.model_validate(document)] if groups and rng.random() < 0.85 else []
+
+
+class Storm(Bench):
+    """Every third seed has a prefill and a decode pool. Without `studies` it takes a quarter of the time."""
+
+    def __init__(self, seed: int, ledger: Ledger, studies: bool = True) -> None:
+        self.ledger, self.name, self.executor = ledger, SloName("storm", f"s{seed}"), AtOnce() if studies else Never()
         self.rng = random.Random(seed)
         self.roles: tuple[Role, ...] = ("both",) if seed % 3 else ("prefill", "decode")
         rates = np.repeat([self.rng.choice([0.5, 1.5, 3, 5]) for _ in range(STORM_MINUTES // 10)], 10)
         rates = np.append(rates, self.rng.choice([1.5, 5]))
-        self.calm = spec(OBJECTIVES, mode="Apply", gpus={"max": 8}, pools=[{"role": role} for role in self.roles])
+        pools = [{"role": role, "manage": ["knobs", "replicas", "order"][: 2 + seed % 2]} for role in self.roles]
+        self.calm = spec(OBJECTIVES, mode="Apply", gpus={"max": 8}, pools=pools)
         super().__init__(
             self.calm,
             rate=lambda time: rates[np.minimum(time // 60, STORM_MINUTES).astype(int)],
@@ -48,11 +74,20 @@ class Storm(Bench):
             lengths=(traffic.Lengths(3000, 40),),
             seed=seed,
         )
+        self.restart(State())
         self.identity, self.bend = "emulated", self._bent
         self.scalers: dict[str, str] = {}
         self.faults: dict[str, tuple[float, str, Pod]] = {}
         """By kind: when it ends, and its pool's name and pod."""
         self.forgotten = False
+
+    def restart(self, state: State) -> None:
+        self.loop = Loop(self, state, self.clock, self.executor, self.ledger, self.name)
+
+    @property
+    def gpus(self) -> int:
+        """Starting and draining pods included."""
+        return sum(len(pool.pods) for pool in self.pools.values())
 
     def has(self, kinds: Set[str], pool: str | None = None) -> bool:
         """Whether one of these faults is in force. One on a pod needs that pod to be in service."""
@@ -89,9 +124,10 @@ class Storm(Bench):
             case 4:
                 pool.lose(pod)
             case 5 | 6:
-                self.loop = Loop(self, parse_state(self.loop.state.to_json(), "state"), self.clock, AtOnce())
+                self.restart(parse_state(self.loop.state.to_json(), "state"))
             case 7 if rng.random() < 0.5:
-                self.loop, self.forgotten = Loop(self, State(), self.clock, AtOnce()), True
+                self.restart(State())
+                self.forgotten = True
             case 8 if rng.random() < 0.5:
                 pool.scale(rng.randint(1, 7))
                 self.scalers[name] = "kubectl"
@@ -125,6 +161,7 @@ class Storm(Bench):
             low = rng.choice([1, 1, 2, 3])
             budget = rng.choice([{}, {}, {"min": 1024}, {"max": 768}])
             pools.append({"role": role, "replicas": {"min": low, "max": rng.randint(low, 6)}, "tokenBudget": budget})
+            pools[-1]["manage"] = ["knobs", "replicas", "order"][: rng.choice([2, 3])]
         return spec(
             OBJECTIVES | {"itl": {"p99": rng.choice(["40ms", "80ms", "200ms", "5ms"])}},
             mode=rng.choice(["Apply"] * 6 + ["Recommend", "Observe"]),

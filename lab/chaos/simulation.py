@@ -1,6 +1,7 @@
 """One storm, with every tick checked against the faults that were really in force and the fleet as it really is."""
 
 import logging
+import random
 from collections import Counter, deque
 from typing import NamedTuple
 from unittest import mock
@@ -10,7 +11,8 @@ import numpy as np
 from phasetune.controller.decide.fleet import SetKnobs, SetReplicas
 from phasetune.controller.decide.knobs import due, study, trial
 from phasetune.controller.decide.state import Decision
-from phasetune.lab.chaos.faults import BLINDING, MOST_CALM_MINUTES, STORM_MINUTES, Storm
+from phasetune.controller.ledger import Ledger
+from phasetune.lab.chaos.faults import BLINDING, MOST_CALM_MINUTES, STORM_MINUTES, Storm, random_budget
 from phasetune.lab.fleet import gap_quantile, quantile
 from phasetune.tuner.twin.workload import Floats
 
@@ -18,6 +20,8 @@ from phasetune.tuner.twin.workload import Floats
 QUICK_STUDIES = {"SAMPLE_REQUESTS": 300, "WEIGHED_REQUESTS": 600, "TRIALS": 8, "REPLICAS_FITTED": 2}
 ENDINGS = ("promote", "rollback", "inconclusive")
 WINDOW_TICKS = 20
+NEIGHBOURS, BUDGET_EDITS = 2, 0.02
+"""Under a shared budget: the other SLOs, and the chance of an edit or a deletion at each tick."""
 
 
 class Passed(NamedTuple):
@@ -28,10 +32,12 @@ class Passed(NamedTuple):
 
 
 class Watch:
-    def __init__(self, storm: Storm) -> None:
-        self.storm = storm
+    def __init__(self, storm: Storm, cluster: list[Storm]) -> None:
+        self.storm, self.cluster = storm, cluster
         self.trials: dict[str, str] = {}
         """By pool, the replica whose trial has begun and not ended."""
+        self.held = 0
+        """Ticks at which a budget granted less than was asked for."""
 
     def tick(self) -> None:
         storm = self.storm
@@ -42,6 +48,7 @@ class Watch:
         if not storm.tick():
             assert not storm.actions[acted:], "it acted without having saved its state"
             return
+        self.held += self._held_back
         self._check_decisions(storm.decisions[decided:])
         free = storm.spec.mode == "Apply" and not storm.has({"paused"})
         for action in storm.actions[acted:]:
@@ -50,11 +57,13 @@ class Watch:
                 assert action.replica == trials.get(action.pool), "it moved knobs while paused or outside Apply"
             if isinstance(action, SetReplicas):
                 self._check_scaling(action, counts)
+                self._check_budget(action)
                 counts[action.pool] = action.replicas
         if not storm.has({"actions fail"}):
             for name in trials.keys() - self.trials.keys():
                 knobs = {pod.knobs for pod in storm.pools[name].wanted if pod.name == trials[name]}
-                assert knobs <= {storm.loop.state.pools[name].tuning.knobs}, "an ended trial was not taken back"
+                promoted = storm.loop.state.pools[name].tuning.knobs
+                assert knobs <= {promoted, promoted and promoted.fixed()}, "an ended trial was not taken back"
             if free:
                 self._check_fleet()
 
@@ -62,6 +71,35 @@ class Watch:
     def _most_gpus(self) -> int:
         assert self.storm.spec.gpus.max, "every storm has a limit"
         return self.storm.spec.gpus.max
+
+    @property
+    def _budgeted(self) -> bool:
+        budget = self.storm.ledger.members.get(self.storm.name)
+        return budget is not None and budget.spec.mode == "Apply"
+
+    @property
+    def _held_back(self) -> bool:
+        return self._budgeted and "HeldBack" in self.storm.troubles
+
+    def _check_budget(self, action: SetReplicas) -> None:
+        storm = self.storm
+        if not self._budgeted or storm.has({"actions fail"}):
+            return
+        budget = storm.ledger.members[storm.name].spec
+        group = budget.group_of(storm.name)
+        assert group
+        if action.replicas > action.seen:
+            in_use = sum(each.gpus for each in self.cluster if budget.group_of(each.name))
+            assert in_use <= budget.gpus, "it grew past the budget"
+        elif "held back" in storm.report.outcome.sizing[action.pool][-1].reason:
+            # What its fellows hold or still ask for is the group's.
+            claims = [
+                storm.ledger.claims[e.name][1] for e in self.cluster if e != storm and budget.group_of(e.name) == group
+            ]
+            share = storm.report.outcome.share
+            assert share and share.granted + sum(max(c.held, c.asked) for c in claims) >= group.min_gpus, (
+                "it took from a group's minimum"
+            )
 
     def _counts(self) -> dict[str, int]:
         return {name: len(pool.wanted) for name, pool in self.storm.pools.items()}
@@ -98,16 +136,19 @@ class Watch:
         storm, (low, high) = self.storm, self._bounds(action.pool)
         others, most = sum(counts.values()) - counts[action.pool], self._most_gpus
         assert not storm.has({"an HPA"}), "it fought an HPA"
-        assert low <= action.replicas <= high, "it scaled to outside min and max"
+        # On the way up, a budget may stop a pool short of its minimum.
+        least = min(low, action.seen) if self._budgeted else low
+        assert least <= action.replicas <= high, "it scaled to outside min and max"
         if action.replicas > action.seen:
-            assert others + action.replicas <= most or action.replicas == low, "it scaled to over gpus.max"
+            assert others + action.replicas <= most or action.replicas <= low, "it scaled to over gpus.max"
             return
         assert not storm.has({"scale-down paused"}), "it scaled down while that was paused"
         # Only a limit overrides what follows.
-        if action.replicas < high and sum(each.scaling.wanted or 0 for each in storm.loop.state.pools.values()) < most:
+        claim = storm.ledger.claims[storm.name][1]
+        if claim.pools[action.pool].asked < high and claim.asked < most:
             assert not self._blind(action.pool), "it scaled down on missing data"
             assert not storm.has({"rollout"}), "it scaled down during a rollout"
-            assert action.pool not in self.trials, "it scaled down during a trial"
+            assert action.pool not in self.trials or self._held_back, "it scaled down during a trial"
             busy = any(
                 storm.pools[action.pool].slices[-1].gauges["running"][p.slot] for p in storm.pools[action.pool].wanted
             )
@@ -116,11 +157,17 @@ class Watch:
     def _check_fleet(self) -> None:
         storm, states = self.storm, self.storm.loop.state.pools
         for name, pool in storm.pools.items():
-            odd = [pod.name for pod in pool.wanted if pod.knobs != states[name].tuning.knobs]
+            promoted = states[name].tuning.knobs
+            # A replica that cannot be read has not said that it can pace.
+            allowed = (promoted, promoted and promoted.fixed())
+            odd = [pod.name for pod in pool.wanted if pod.knobs not in allowed]
+            ordered = any(pod.knobs and pod.knobs.overtake_limit for pod in pool.wanted)
+            assert not ordered or "order" in storm.spec.pool(pool.role).manage, "it reordered prompts without leave"
             assert odd in ([], [self.trials.get(name)]), "a replica runs knobs that are neither promoted nor on trial"
         if not storm.has({"an HPA", "scale-down paused"}) and "ReplicasContested" not in storm.troubles:
             for name, count in self._counts().items():
-                assert self._bounds(name)[0] <= count <= self._bounds(name)[1], "it left a pool outside min and max"
+                low, high = self._bounds(name)
+                assert (1 if self._budgeted else low) <= count <= high, "it left a pool outside min and max"
             assert sum(self._counts().values()) <= self._most_gpus, "it left the pools over gpus.max"
 
 
@@ -134,23 +181,36 @@ def _served_well(storm: Storm, gaps: Floats) -> bool:
     )
 
 
-def weather(seed: int) -> Passed:
-    """Raises AssertionError, with what went wrong, at the first tick that breaks a promise."""
-    storm, gaps = Storm(seed), deque[Floats](maxlen=WINDOW_TICKS)
-    watch = Watch(storm)
+def weather(seed: int, shared: bool = False) -> Passed:
+    """Raises AssertionError, with what went wrong, at the first tick that breaks a promise.
+
+    If `shared`, the SLO has neighbours in storms of their own, and a budget over them comes, changes and goes.
+    """
+    ledger, rng, gaps = Ledger(), random.Random(-seed), deque[Floats](maxlen=WINDOW_TICKS)
+    storm = Storm(seed, ledger)
+    cluster = [storm, *(Storm(10**6 + NEIGHBOURS * seed + n, ledger, False) for n in range(NEIGHBOURS * shared))]
+    (watch, *_), names = (watches := [Watch(each, cluster) for each in cluster]), [each.name for each in cluster]
     with (
         mock.patch.dict(vars(study), QUICK_STUDIES),
         mock.patch.object(due, "SAMPLE_REQUESTS", QUICK_STUDIES["SAMPLE_REQUESTS"]),
         mock.patch.object(trial, "SAMPLE_REQUESTS", QUICK_STUDIES["SAMPLE_REQUESTS"]),
         mock.patch.object(logging.getLogger("phasetune"), "warning"),
     ):
-        for _ in range(STORM_MINUTES * 4):
-            storm.disturb()
-            watch.tick()
+        for tick in range(STORM_MINUTES * 4):
+            if shared and (not tick or rng.random() < BUDGET_EDITS):
+                ledger.follow(random_budget(rng, names), names)
+            for each in watches:
+                each.storm.disturb()
+                each.tick()
+        ledger.follow([], names)
         storm.clear()
         for tick in range(1, MOST_CALM_MINUTES * 4):
             watch.tick()
             gaps.append(storm.emulated.back.gaps)
             if tick >= WINDOW_TICKS and _served_well(storm, np.sum(gaps, axis=0)):
-                return Passed(storm.emulated.now / 3600, tick / 4, Counter(storm.kinds))
+                return Passed(
+                    storm.emulated.now / 3600,
+                    tick / 4,
+                    Counter(storm.kinds) + Counter({"held back": sum(each.held for each in watches)}),
+                )
     raise AssertionError("it did not get back within the SLO")

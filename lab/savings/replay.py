@@ -14,7 +14,7 @@ from phasetune.lab.gpus import EmulatedGpu
 from phasetune.lab.pool import STARTUP_SECONDS
 from phasetune.lab.savings.history import BIN_SECONDS, History
 from phasetune.lab.target import run_loop
-from phasetune.slo import Gpus, Pool, Range, Spec
+from phasetune.slo import Gpus, Pool, Replicas, Spec
 from phasetune.tuner.cost.step import step_seconds
 from phasetune.tuner.profile import Profile
 from phasetune.tuner.twin.records import CURVE_KNOTS
@@ -138,12 +138,14 @@ class Replayer:
         least = math.ceil(min(most, max([least, *(each.min_replicas or 0 for each in due)])) / scale)
         own = Pool.model_construct(
             manage=pool.manage,
-            replicas=Range(min=least, max=max(least, min(int(most / scale), 5 * MOST_REPLICAS))),
+            replicas=Replicas(min=least, max=max(least, min(int(most / scale), 5 * MOST_REPLICAS))),
             token_budget=pool.token_budget,
             batch_cap=pool.batch_cap,
             spare_replicas=math.ceil(pool.spare_replicas / scale),
         )
-        return self.spec.model_copy(update={"mode": "Apply", "gpus": Gpus(), "pools": (own,), "schedules": ()})
+        return self.spec.model_copy(
+            update={"mode": "Apply", "gpus": Gpus(), "pools": (own,), "schedules": (), "idle": None}
+        )
 
 
 def _attainment(minutes: list[Minute]) -> float:

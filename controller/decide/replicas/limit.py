@@ -33,11 +33,15 @@ def missing_pods(situation: Situation, scaling: Scaling) -> Trouble | None:
 
 
 def brake(situation: Situation, state: PoolState) -> str | None:
-    """Why the count may not go down now, not even for the sake of another pool."""
+    """Why the count may not go down now, not even for the sake of the other pool."""
+    return safety_brake(situation) or ("a trial is running" if state.trial is not None else None)
+
+
+def safety_brake(situation: Situation) -> str | None:
+    """The reasons that no budget overrules."""
     reasons = [
         (situation.pause is not None, "scale-down is paused"),
         (situation.blind is not None, situation.blind.message if situation.blind else ""),
-        (state.trial is not None, "a trial is running"),
         (situation.view.rolling, "a rollout is under way"),
         (situation.keeps_replicas is not None, situation.keeps_replicas.message if situation.keeps_replicas else ""),
     ]

@@ -21,6 +21,8 @@ class Sizing:
     stages: tuple[Stage, ...]
     need: float
     """In replicas and unrounded, for sharing out scarce GPUs."""
+    needed: float
+    """The same for what arrives now."""
     braked: bool
     uncapped: int
     """Before the user's limits."""
@@ -85,13 +87,14 @@ def size(situation: Situation, state: PoolState) -> tuple[Sizing, PoolState]:
     if headroom:
         least = max(arriving, (1 + headroom) * present.load(cost))
         settled = max(settled, Bound(least, f"the SLO's headroom of {headroom:.0%}"))
-    load = Stage("forecast", *max(settled, rising, Bound(asked.value, "the demand of now")))
+    load = Stage("forecast", *max(settled, rising, Bound(asked.value, f"the demand of now: {asked.reason}")))
     carried = capacity(state)
     need, settled_need, needed_now = (
         each / (carried.value or math.inf) + spare for each in (load.value, settled.load, arriving)
     )
+    needed = needed_now
     if not measured or scaling.capacity.twin == 0 or (load.value and not carried.value):
-        need = max(need, view.desired)
+        need, needed = max(need, view.desired), max(needed, view.desired)
     # Pods that were asked for a rise that did not come are not kept for a whole window.
     window = remembered(scaling.window, Recommendation(round(now), round(settled_need, 2)), view.startup_seconds)
     stable = stabilise(need, window[0].replicas, view.desired, now - minutes[0][0] + RECENT_SECONDS)
@@ -102,5 +105,5 @@ def size(situation: Situation, state: PoolState) -> tuple[Sizing, PoolState]:
     if state.advice and study and study.fits and study.best.capacity:
         advised = int(limit(math.ceil(load.value / study.best.capacity) + spare, limits).value)
     uncapped, braked = int(limit(int(stable.value), paces).value), brake(situation, state) is not None
-    sizing = Sizing((asked, load, carried, stable, limited), need, braked, uncapped, advised)
+    sizing = Sizing((asked, load, carried, stable, limited), need, needed, braked, uncapped, advised)
     return sizing, state.but(scaling=scaling.but(window=window))

@@ -1,7 +1,8 @@
-"""The last clamp, across pools: the GPUs that the SLO allows and the cluster has."""
+"""The clamp across one SLO's pools: the GPUs that the SLO allows and the cluster has."""
 
 from collections.abc import Collection, Mapping
 
+from phasetune.controller.decide.gpus.sharing import Ask, Claim, share_out
 from phasetune.controller.decide.replicas.sizing import Sizing
 from phasetune.controller.decide.situation import Situation
 
@@ -24,27 +25,29 @@ def within_gpus(sizings: Sizings, seen: Situations, most: int | None) -> Sizings
     return sizings | movable
 
 
+def ask(sizing: Sizing, situation: Situation, least: int) -> Ask:
+    view = situation.view
+    return Ask(
+        view.gpus_per_replica,
+        sizing.replicas,
+        view.desired,
+        least,
+        sizing.need,
+        sizing.needed,
+        sizing.braked,
+        view.leaving,
+    )
+
+
 def _share_out(sizings: Sizings, seen: Situations, gpus: int, why: str, firm: bool) -> Sizings:
-    """Takes replicas from whichever pool is best off. Only a `firm` limit takes a running one from a braked pool."""
-
-    def least(name: str) -> int:
+    """Only a `firm` limit takes a running replica from a braked pool."""
+    asks = {}
+    for name, sizing in sizings.items():
         view = seen[name].view
-        running = view.desired - view.unschedulable if sizings[name].braked and not firm else 0
-        return max(seen[name].replica_bounds[0], running)
-
-    def ease(name: str) -> tuple[bool, float]:
-        """A braked pool gives up a scale-up, and beyond that only what no other pool can."""
-        each = sizings[name]
-        return each.replicas > seen[name].view.desired or not each.braked, (each.replicas - 1) / max(each.need, 1e-9)
-
-    sizings = dict(sizings)
-    while sum(each.replicas * seen[name].view.gpus_per_replica for name, each in sizings.items()) > gpus:
-        donors = [name for name, each in sizings.items() if each.replicas > least(name)]
-        if not donors:
-            break
-        name = max(donors, key=ease)
-        sizings[name] = sizings[name].at_most(sizings[name].replicas - 1, why)
-    return sizings
+        running = view.desired - view.unschedulable if sizing.braked and not firm else 0
+        asks[name] = ask(sizing, seen[name], max(seen[name].replica_bounds[0], running))
+    (granted,) = share_out([Claim(asks)], gpus)
+    return {name: sizing.at_most(granted[name], why) for name, sizing in sizings.items()}
 
 
 def within_free_gpus(sizings: Sizings, seen: Situations, most: int | None, moving: Collection[str]) -> Sizings:

@@ -1,30 +1,58 @@
 """Turns the pools' sizes into changes of their counts, or into advice where phasetune may not act."""
 
-from phasetune.controller.decide.fleet import SetReplicas, Stage
-from phasetune.controller.decide.replicas import sharing
+from typing import NamedTuple
+
+from phasetune.controller.decide.fleet import SetReplicas, Stage, Trouble
+from phasetune.controller.decide.gpus import limits
+from phasetune.controller.decide.gpus.budget import Share, Standing, after_scaling, claim_of, within_budget
+from phasetune.controller.decide.gpus.sharing import Claim
 from phasetune.controller.decide.replicas.limit import missing_pods
 from phasetune.controller.decide.replicas.ownership import contested
 from phasetune.controller.decide.replicas.sizing import size
 from phasetune.controller.decide.situation import Journal, Situation
 from phasetune.controller.decide.state import PoolState
+from phasetune.slo import Spec
+from phasetune.units import format_duration
+
+
+class Scaled(NamedTuple):
+    pools: dict[str, PoolState]
+    actions: list[SetReplicas]
+    stages: dict[str, tuple[Stage, ...]]
+    claim: Claim
+    share: Share | None
 
 
 def scale(
-    seen: dict[str, Situation], before: dict[str, PoolState], most_gpus: int | None, journal: Journal
-) -> tuple[dict[str, PoolState], list[SetReplicas], dict[str, tuple[Stage, ...]]]:
-    sizings, pools, actions = {}, {}, []
-    for name, situation in seen.items():
+    spec: Spec,
+    seen: dict[str, Situation],
+    before: dict[str, PoolState],
+    asleep: bool,
+    standing: Standing | None,
+    journal: Journal,
+) -> Scaled:
+    sizings, pools, actions = {}, dict(before), []
+    for name, situation in seen.items() if spec.mode != "Observe" else ():
         sizings[name], pools[name] = size(situation, before[name])
-    sizings = sharing.within_gpus(sizings, seen, most_gpus)
+    held = any(each.braked or journal.now < pools[name].scaling.manual_until for name, each in sizings.items())
+    if spec.idle and asleep and not (held and any(each.view.desired for each in seen.values())):
+        why = f"no request or signal for {format_duration(spec.idle.after)}"
+        sizings = {name: each.at_most(0, why) for name, each in sizings.items()}
+    sizings = limits.within_gpus(sizings, seen, spec.gpus.max)
+    claim, share = claim_of(seen, pools, sizings), None
+    if standing:
+        sizings, share = within_budget(sizings, claim, standing)
+        if share.applied and share.granted < share.asked:
+            journal.troubles.append(Trouble("HeldBack", share.reason))
     moving = {name for name, each in sizings.items() if _may_move(seen[name], pools[name], each.replicas)}
-    sizings = sharing.within_free_gpus(sizings, seen, most_gpus, moving)
+    sizings = limits.within_free_gpus(sizings, seen, spec.gpus.max, moving)
     for name, sizing in sizings.items():
         desired, wanted = seen[name].view.desired, sizing.replicas
         scaling = pools[name].scaling.but(wanted=wanted, uncapped=sizing.uncapped, advised=sizing.advised)
         for trouble in filter(None, (contested(seen[name], scaling), missing_pods(seen[name], scaling))):
             journal.trouble(name, trouble)
         evidence = {"from": desired, "to": wanted, "need": round(sizing.need, 2)}
-        if wanted == desired or not desired:  # Whoever scaled a pool to zero meant it.
+        if wanted == desired or not (desired or spec.idle):  # Whoever else scaled a pool to zero meant it.
             journal.drop(name, "replicas")
         elif name in moving:
             journal.record(name, "scale", f"{desired} to {wanted} replicas: {sizing.reason}", **evidence)
@@ -37,7 +65,8 @@ def scale(
         pools[name] = pools[name].but(scaling=scaling)
     # Scale-downs come first, so that the pools together never ask for more than the limit.
     actions.sort(key=lambda action: action.replicas - action.seen)
-    return pools, actions, {name: each.stages for name, each in sizings.items()}
+    claim = after_scaling(claim, {action.pool: action.replicas for action in actions})
+    return Scaled(pools, actions, {name: each.stages for name, each in sizings.items()}, claim, share)
 
 
 def _may_move(situation: Situation, state: PoolState, count: int) -> bool:

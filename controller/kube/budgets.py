@@ -1,0 +1,90 @@
+"""Keeps the ledger in step with the cluster's GPUBudgets, and writes each one's split into its status."""
+
+import logging
+import time
+from collections.abc import Mapping
+
+from pydantic import ValidationError
+
+from phasetune.budget import GPUBudget, SloName
+from phasetune.controller.decide.gpus.budget import Share
+from phasetune.controller.decide.gpus.sharing import Ask, Claim
+from phasetune.controller.kube import pods
+from phasetune.controller.kube.api import BUDGETS, MERGE, ApiError, Object, path
+from phasetune.controller.kube.cache import Caches
+from phasetune.controller.ledger import Ledger
+from phasetune.errors import first_problem
+
+logger = logging.getLogger("phasetune")
+
+
+def slo_name(slo: Object) -> SloName:
+    return SloName(slo["metadata"]["namespace"], slo["metadata"]["name"])
+
+
+def last_known(slo: Object) -> Claim:
+    """For an SLO that cannot be ticked: it keeps the GPUs that its status last showed."""
+    gpus = sum(pool.get("gpus", 0) for pool in (slo.get("status") or {}).get("pools", ()))
+    return Claim({"": Ask(1, gpus, gpus, gpus)})
+
+
+class Budgets:
+    def __init__(self, caches: Caches | None, interval: float) -> None:
+        """An operator that watches only some namespaces has no `caches`, and knows no budget."""
+        self.caches, self.ledger = caches, Ledger()
+        self.ledger.stale_seconds += 3 * interval
+        self._items: list[Object] = []
+        self._followed: object = None
+
+    async def follow(self, slos: list[Object]) -> None:
+        """Raises ApiError while it cannot be known which budgets there are."""
+        if self.caches is None:
+            return
+        cache = self.caches.of(BUDGETS, None)
+        try:
+            await cache.synced()
+        except ApiError as error:
+            # After an upgrade that left the CRDs or the RBAC to someone else, SLOs go on as before.
+            if error.status not in (403, 404):
+                raise
+        self._items = sorted(cache.all(), key=lambda item: (pods.created(item), item["metadata"]["name"]))
+        names = set(map(slo_name, slos))
+        followed = [(item["metadata"]["uid"], item["metadata"]["generation"]) for item in self._items], names
+        if followed != self._followed:
+            self._followed = followed
+            self.ledger.follow([budget for item in self._items if (budget := _parsed(item))], names)
+
+    async def publish(self, shares: Mapping[SloName, Share]) -> None:
+        for item in self._items if self.caches else ():
+            name = item["metadata"]["name"]
+            own = {slo: share for slo, share in sorted(shares.items()) if share.budget == name}
+            claims = [self.ledger.claims[slo][1] for slo in own if slo in self.ledger.claims]
+            status = {
+                "observedGeneration": item["metadata"]["generation"],
+                "gpusInUse": sum(claim.in_use for claim in claims),
+                "gpusForAll": sum(share.asked for share in own.values()),
+                "heldBack": sum(share.granted < share.asked for share in own.values()),
+                "slos": [
+                    {
+                        "slo": str(slo),
+                        "group": s.group,
+                        "askedGpus": s.asked,
+                        "grantedGpus": s.granted,
+                        "applied": s.applied,
+                    }
+                    for slo, s in own.items()
+                ],
+            }
+            if status != item.get("status") and self.caches:
+                await self.caches.api.call("PATCH", path(BUDGETS, None, name, "status"), {"status": status}, MERGE)
+
+    def keep(self, slo: Object) -> None:
+        self.ledger.claims.setdefault(slo_name(slo), (time.time(), last_known(slo)))
+
+
+def _parsed(item: Object) -> GPUBudget | None:
+    try:
+        return GPUBudget.model_validate({"apiVersion": BUDGETS[0], "kind": "GPUBudget"} | item)
+    except ValidationError as error:
+        logger.warning("GPUBudget %s is passed over: %s", item["metadata"]["name"], first_problem(error))
+        return None
