@@ -36,7 +36,7 @@ from phasetune.tuner.twin.workload import Workload
 
 KERNELS = DATA / "gpu/llama8b-rtxpro6000/kernel-times"
 WORKLOADS = ("mixed", "azure-conv", "azure-code", "generated")
-REQUESTS, IDLE_REQUESTS, IDLE_TOKENS = 500, 99, 16
+REQUESTS, IDLE_REQUESTS, IDLE_TOKENS, STRETCH = 495, 99, 16, 33
 LEARNING_LOAD, MOST_LEARNING_SECONDS = 0.4, 900
 """Of the rate at which prompts alone would keep the GPU busy."""
 BUDGETS, CAPS = (256, 384, 512, 768, 1024, 1280, 1536, 2048, 4096, 8192), (32, 64, 1024)
@@ -97,7 +97,7 @@ def foreseen(profile: Profile, prober: Prober, probe: Probe) -> str:
     return ", ".join(f"{o.name} {outcome.quantile(o.phase, o.quantile) / value - 1:+.0%}" for o, value in pairs)
 
 
-def compare(prober: Prober, profile: Profile, chosen: Knobs, longer: list[Request], resolution: float) -> None:
+def compare(prober: Prober, profile: Profile, chosen: Knobs, resolution: float) -> None:
     """Knowing these very requests, the twin ranks the fixed settings. The best two budgets are measured."""
     ladder = Ladder(profile, Workload.of(prober.requests), prober.objectives)
     ceiling = prober.engine.status()["ceiling"]
@@ -107,9 +107,11 @@ def compare(prober: Prober, profile: Profile, chosen: Knobs, longer: list[Reques
     prober.steer(chosen)
     own, _ = prober.highest(ladder.capacity(one_pool(chosen)), resolution**2, resolution)
     print(f"the twin, fitted on the defaults, is off by: {foreseen(profile, prober, own)}")
-    long_run = replace(prober, requests=longer).at(own.rate / resolution)
+    print(f"and at three quarters of that load by: {foreseen(profile, prober, prober.at(0.75 * own.rate))}")
+    thrice = [each._replace(arrival=each.arrival + n * REQUESTS) for n in range(3) for each in prober.requests]
+    long_run = replace(prober, requests=thrice).at(own.rate)
     thirds = ", ".join(f"{1e3 * each:.0f}" for each in long_run.ttft_by_third)
-    print(f"{len(longer)} other requests: median TTFT by third {thirds} ms; {foreseen(profile, prober, long_run)}")
+    print(f"the same requests three times over: median TTFT by third {thirds} ms")
     print(f"overtaken for at most {max(own.overtaken, long_run.overtaken):.2f} s, at the client", flush=True)
     prober.steer(ranked[0][2])
     fixed, broken = prober.highest(ranked[0][0], resolution**2, resolution)
@@ -130,9 +132,9 @@ def main() -> None:
     parser.add_argument("--resolution", type=float, default=1.05, help="between the loads that met and broke")
     arguments = parser.parse_args()
     load, rng, port = lengths(arguments.workload), np.random.default_rng(0), free_port()
-    # phasetune learns on other requests than those that it is measured on.
-    requests, longer = poisson(load, range(REQUESTS), rng), poisson(load, range(REQUESTS, 4 * REQUESTS), rng)
-    learning = poisson(load, range(4 * REQUESTS, len(load)), rng)
+    # Stretches from all over the trace, each with one document. phasetune learns on others than it is measured on.
+    rows = rng.permutation(np.arange(len(load) // STRETCH * STRETCH).reshape(-1, STRETCH)).ravel().tolist()
+    requests, learning = poisson(load, rows[:REQUESTS], rng), poisson(load, rows[REQUESTS:], rng)
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         curves = "" if arguments.gpu else curves_file(measured_gpu(KERNELS), folder)
@@ -145,7 +147,7 @@ def main() -> None:
         sent = [each for each in faster(learning, LEARNING_LOAD / idle_ttft) if each.arrival < MOST_LEARNING_SECONDS]
         with sidecar(engine.url, folder, "--live-dir", engine.live_dir, port=port) as exporter:
             profile, chosen = tuned(prober, exporter.url, sent, folder)
-            compare(prober, profile, chosen, longer, arguments.resolution)
+            compare(prober, profile, chosen, arguments.resolution)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import pairwise
 
 import aiohttp
@@ -20,6 +21,8 @@ from phasetune.table import PREFIX_BLOCK_TOKENS
 # Ordinary tokens in every vocabulary in use.
 TOKEN_IDS = range(300, 20_000)
 MAX_IN_FLIGHT = 4096
+STOCK_TOKENS, WIDTH = 1 << 17, 6
+"""Each token is written in the same number of characters."""
 
 
 @dataclass
@@ -42,12 +45,26 @@ class Replayed:
         return observation
 
 
-def _prompt(request: Request, rng: random.Random) -> list[int]:
-    """Random, so that the prefix cache hits only where the trace says that prompts share blocks."""
-    tokens = [
-        t for name in request.prefix_blocks for t in random.Random(name).choices(TOKEN_IDS, k=PREFIX_BLOCK_TOKENS)
-    ]
-    return tokens[: request.prompt_tokens] + rng.choices(TOKEN_IDS, k=max(0, request.prompt_tokens - len(tokens)))
+def _written(tokens: list[int]) -> str:
+    return "".join(f"{token:>{WIDTH - 1}}," for token in tokens)
+
+
+@cache
+def _stock() -> str:
+    return _written(random.Random(0).choices(TOKEN_IDS, k=STOCK_TOKENS))
+
+
+def _tokens(count: int, rng: random.Random) -> str:
+    """Cut from a stock, since drawing a long prompt would hold up every stream. The first few make it unlike others."""
+    start = rng.randrange(STOCK_TOKENS) * WIDTH
+    stock = _stock()[start : start + count * WIDTH] + _stock() * ((start // WIDTH + count) // STOCK_TOKENS)
+    return (_written(rng.choices(TOKEN_IDS, k=4)) + stock)[: count * WIDTH]
+
+
+def _prompt(request: Request, rng: random.Random) -> str:
+    """As JSON. The prefix cache hits only where the trace says that prompts share blocks."""
+    shared = "".join(_tokens(PREFIX_BLOCK_TOKENS, random.Random(name)) for name in request.prefix_blocks)
+    return f"[{(shared + _tokens(request.prompt_tokens, rng))[: request.prompt_tokens * WIDTH - 1]}]"
 
 
 async def _first_model(session: aiohttp.ClientSession, url: str) -> str:
@@ -60,10 +77,12 @@ async def _first_model(session: aiohttp.ClientSession, url: str) -> str:
         ) from None
 
 
-async def _stream(session: aiohttp.ClientSession, url: str, body: dict[str, object], times: list[float]) -> int:
+async def _stream(session: aiohttp.ClientSession, url: str, body: str, times: list[float]) -> int:
     """Notes the time of each output, and returns the number of tokens."""
     tokens, finished = 0, False
-    async with session.post(f"{url}/v1/completions", json=body) as response:
+    async with session.post(
+        f"{url}/v1/completions", data=body, headers={"Content-Type": "application/json"}
+    ) as response:
         if response.status != 200:
             raise ValueError(f"HTTP {response.status}: {(await response.text())[:120]}")
         async for line in response.content:
@@ -89,21 +108,16 @@ async def replay(
 
     async def send(request: Request, session: aiohttp.ClientSession) -> None:
         nonlocal in_flight
-        body = {
-            "model": model,
-            "prompt": _prompt(request, rng),
-            "max_tokens": request.output_tokens,
-            "ignore_eos": True,
-        }
+        asked = {"model": model, "max_tokens": request.output_tokens, "ignore_eos": True}
+        asked |= {"stream": True, "stream_options": {"include_usage": True}}
+        body = f'{json.dumps(asked)[:-1]}, "prompt": {_prompt(request, rng)}}}'
         times: list[float] = []
         sent, in_flight = time.monotonic(), in_flight + 1
         result.worst_lag = max(result.worst_lag, sent - start - request.arrival)
         try:
             if in_flight > MAX_IN_FLIGHT:
                 raise ValueError(f"not sent: {MAX_IN_FLIGHT} requests were already in flight")
-            tokens = await _stream(
-                session, url, body | {"stream": True, "stream_options": {"include_usage": True}}, times
-            )
+            tokens = await _stream(session, url, body, times)
             measured = Request(
                 sent - start, request.prompt_tokens, tokens, times[0] - sent, times[-1] - times[0], times[-1] - sent
             )
@@ -123,6 +137,7 @@ async def replay(
         ) as session,
     ):
         model = model or await _first_model(session, url)
+        _stock()
         start = time.monotonic()
         async with asyncio.TaskGroup() as tasks:
             for request in trace:

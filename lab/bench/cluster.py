@@ -88,9 +88,9 @@ class Tenant:
 
     @property
     def spec(self) -> Spec:
-        pools = [
-            {"role": r, "gpusPerReplica": self.model.size, "manage": ["replicas"]} for r in self.arena.scenario.roles
-        ]
+        knobs = {key: {"min": value, "max": value} for key, value in KNOBS.to_json().items()}
+        pool = {"gpusPerReplica": self.model.size, "manage": ["replicas"], **knobs}
+        pools = [pool | {"role": role} for role in self.arena.scenario.roles]
         objectives = objectives_document(self.arena.objectives)
         return Spec.model_validate({"objectives": objectives, "mode": "Apply", "pools": pools})
 
@@ -123,7 +123,7 @@ class Nodes:
 class OnNodes(LabTarget):
     def __init__(self, tenant: Tenant, nodes: Nodes) -> None:
         super().__init__(tenant.fleet(tenant.opening, True), tenant.spec)
-        self.nodes = nodes
+        self.nodes, self.emulated.front.no_pacing = nodes, "the knobs are fixed"
         nodes.sizes |= dict.fromkeys(self.pools.values(), tenant.model.size)
 
     async def fleet(self, spec: Spec) -> Fleet:

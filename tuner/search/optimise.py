@@ -137,7 +137,7 @@ def search(
     fixed = _search(ladder, _fixed(spaces), trials, seed, sampler)
     to_beat = PACING_GAIN * fixed[0].per_gpu if fixed else 0.0
     paced = _search(ladder, spaces, _pacing_trials(trials), seed, sampler, to_beat) if spaces[0].pacing else []
-    return [each for each in paced if each.per_gpu > to_beat] + fixed
+    return [each for each in paced if each.per_gpu >= to_beat] + fixed
 
 
 def _fixed(spaces: Sequence[Space]) -> list[Space]:
@@ -163,7 +163,12 @@ def _search(
             tried[layout] = Candidate(layout, capacity, capacity / per_replica)
         return tried[layout]
 
-    for _ in range(trials):
+    pinned = (
+        len(spaces) == 1
+        and not spaces[0].pacing
+        and all(low == high for low, high in (spaces[0].budget, spaces[0].cap))
+    )
+    for _ in range(1 if pinned else trials):
         trial = study.ask()
         replicas = SPLITS[trial.suggest_int("split", 0, len(SPLITS) - 1)] if len(spaces) > 1 else (1,)
         candidate = evaluate(_layout(trial, spaces, replicas))
@@ -179,6 +184,13 @@ def _search(
         roomier = replace(last.knobs, batch_cap=cap)
         candidate = evaluate((*best.layout[:-1], last._replace(knobs=roomier)))
         if candidate.per_gpu >= EQUAL_CAPACITY * best.per_gpu:
+            chosen = candidate
+            break
+    # Paced gaps all lie near the step time, and grow on their way to the client. Of equals, the shortest is safest.
+    for factor in (0.8, 0.9) if chosen.layout[0].knobs.step_time else ():
+        knobs = replace(chosen.layout[0].knobs, step_time=float(f"{factor * last.knobs.step_time:.3g}"))
+        candidate = evaluate((last._replace(knobs=knobs),))
+        if candidate.per_gpu >= max(best.per_gpu / PACING_GAIN, to_beat):
             chosen = candidate
             break
     others = sorted((each for each in tried.values() if each.capacity and each != chosen), key=lambda c: -c.per_gpu)
