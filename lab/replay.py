@@ -108,7 +108,7 @@ async def replay(
 
     async def send(request: Request, session: aiohttp.ClientSession) -> None:
         nonlocal in_flight
-        asked = {"model": model, "max_tokens": request.output_tokens, "ignore_eos": True}
+        asked: dict[str, object] = {"model": model, "max_tokens": request.output_tokens, "ignore_eos": True}
         asked |= {"stream": True, "stream_options": {"include_usage": True}}
         body = f'{json.dumps(asked)[:-1]}, "prompt": {_prompt(request, rng)}}}'
         times: list[float] = []

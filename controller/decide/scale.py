@@ -6,7 +6,7 @@ from phasetune.controller.decide.fleet import SetReplicas, Stage, Trouble
 from phasetune.controller.decide.gpus import limits
 from phasetune.controller.decide.gpus.budget import Share, Standing, after_scaling, claim_of, within_budget
 from phasetune.controller.decide.gpus.sharing import Claim
-from phasetune.controller.decide.replicas.limit import missing_pods
+from phasetune.controller.decide.replicas.limit import missing_pods, safety_brake
 from phasetune.controller.decide.replicas.ownership import contested
 from phasetune.controller.decide.replicas.sizing import size
 from phasetune.controller.decide.situation import Journal, Situation
@@ -34,7 +34,7 @@ def scale(
     sizings, pools, actions = {}, dict(before), []
     for name, situation in seen.items() if spec.mode != "Observe" else ():
         sizings[name], pools[name] = size(situation, before[name])
-    held = any(each.braked or journal.now < pools[name].scaling.manual_until for name, each in sizings.items())
+    held = any(safety_brake(each) or journal.now < pools[name].scaling.manual_until for name, each in seen.items())
     if spec.idle and asleep and not (held and any(each.view.desired for each in seen.values())):
         why = f"no request or signal for {format_duration(spec.idle.after)}"
         sizings = {name: each.at_most(0, why) for name, each in sizings.items()}

@@ -278,7 +278,7 @@ spec:
                       properties:
                         min:
                           type: integer
-                          minimum: 1
+                          minimum: 0
                           maximum: 1000000000
                         max:
                           type: integer
@@ -394,14 +394,39 @@ spec:
                   x-kubernetes-validations:
                   - rule: has(self.minReplicas) || (has(self.freezeKnobs) && self.freezeKnobs)
                     message: add minReplicas or freezeKnobs
+              idle:
+                type: object
+                required:
+                - after
+                properties:
+                  after:
+                    type: string
+                    pattern: "^(([0-9]+([.][0-9]+)?|[.][0-9]+) ?(us|\xB5s|ms|s|m|h))+$"
+                    maxLength: 32
+                    x-kubernetes-validations:
+                    - rule: duration(self.replace(' ', '')) > duration('0s')
+                      message: must be longer than zero
+                  wakeQuery:
+                    type: string
+                    minLength: 1
+                    maxLength: 2000
+                  wakeAnnotation:
+                    type: boolean
+                x-kubernetes-validations:
+                - rule: duration(self.after.replace(' ', '')) >= duration('1m')
+                  message: after must be 1m or more
             x-kubernetes-validations:
+            - rule: self.pools.all(p, (has(p.replicas) && has(p.replicas.min) && p.replicas.min == 0) == has(self.idle))
+              message: 'scaling to zero takes both idle.after and replicas.min: 0 in every pool'
+            - rule: '!has(self.idle) || has(self.idle.wakeQuery) || (has(self.idle.wakeAnnotation) && self.idle.wakeAnnotation) || (has(self.schedules) && self.schedules.exists(s, has(s.minReplicas)))'
+              message: nothing would wake it; add idle.wakeQuery, idle.wakeAnnotation or a schedule with minReplicas
             - rule: '!has(self.window) || (duration(self.window.replace('' '', '''')) >= duration(''30s'') && duration(self.window.replace('' '', '''')) <= duration(''1h''))'
               message: window must lie between 30s and 1h
             - rule: 'size(self.pools) == 1 ? !has(self.pools[0].role) || self.pools[0].role == ''both'' : [''prefill'', ''decode''].all(r, self.pools.exists(p, has(p.role) && p.role == r))'
               message: pools must be one of role both, or one of role prefill and one of role decode
             - rule: size(self.pools) == 1 || !has(self.pools[0].name) || !has(self.pools[1].name) || self.pools[0].name != self.pools[1].name
               message: two pools share a name
-            - rule: '!has(self.gpus) || !has(self.gpus.max) || self.pools.map(p, (has(p.replicas) && has(p.replicas.min) ? p.replicas.min : 1) * (has(p.gpusPerReplica) ? p.gpusPerReplica : 1)).sum() <= self.gpus.max'
+            - rule: '!has(self.gpus) || !has(self.gpus.max) || self.pools.map(p, (has(p.replicas) && has(p.replicas.min) && p.replicas.min > 0 ? p.replicas.min : 1) * (has(p.gpusPerReplica) ? p.gpusPerReplica : 1)).sum() <= self.gpus.max'
               message: the pools' minimum replicas need more than gpus.max
           status:
             type: object

@@ -54,6 +54,14 @@ groups:
     annotations:
       summary: '{{ $labels.slo }}: new knobs were taken back in pool {{ $labels.pool }}.{{ range printf `topk(1, phasetune_objective_measured_seconds{namespace=%q, slo=%q} / phasetune_objective_target_seconds)` $labels.namespace $labels.slo | query }} The phase with the least room is {{ .Labels.phase }}.{{ end }}'
       runbook_url: docs/runbooks.md#phasetunetrialrolledback
+  - alert: PhasetuneHeldBack
+    expr: max by (namespace, slo) (phasetune_slo_trouble{reason="HeldBack"})
+    for: 10m
+    labels:
+      severity: warning
+    annotations:
+      summary: '{{ $labels.slo }}: its GPUBudget grants {{ range printf `max(phasetune_slo_budget_gpus{namespace=%q, slo=%q, state=''granted''})` $labels.namespace $labels.slo | query }}{{ .Value }}{{ end }} of the {{ range printf `max(phasetune_slo_budget_gpus{namespace=%q, slo=%q, state=''asked''})` $labels.namespace $labels.slo | query }}{{ .Value }}{{ end }} GPUs asked for; {{ range printf `max(phasetune_slo_budget_gpus{namespace=%q, slo=%q, state=''for_all''})` $labels.namespace $labels.slo | query }}{{ .Value }}{{ end }} would satisfy all. Held back by:{{ range printf `max by (holder) (phasetune_slo_held_back_by{namespace=%q, slo=%q})` $labels.namespace $labels.slo | query }} {{ .Labels.holder }}{{ end }}'
+      runbook_url: docs/runbooks.md#phasetuneheldback
   - alert: PhasetuneNotDeciding
     expr: max by (job, reason) (phasetune_controller_unready) == 1
     for: 3m

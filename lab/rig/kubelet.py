@@ -31,11 +31,8 @@ _addresses = (f"127.77.{number // 250}.{1 + number % 250}" for number in itertoo
 
 class Engine:
     def __init__(self, name: str, rate: float) -> None:
-        rng = np.random.default_rng(0)
-        load = traffic.generated(traffic.arrivals(lambda time: np.full_like(time, rate), 1500, rng), rng)
-        self.fleet = EmulatedFleet(load, smooth_gpu(), one_pool(DEFAULT_KNOBS), detailed=True)
-        self.sidecars = Sidecars(self.fleet.front, time.time() - HEAD_START_SECONDS)
         self.name, self.address, self.lock = name, next(_addresses), threading.Lock()
+        self.load(rate)
         self.tamper: Callable[[Observation], bytes] = OBSERVATION.dump_json
         engine = self
 
@@ -53,6 +50,15 @@ class Engine:
 
         self.server = http.server.ThreadingHTTPServer((self.address, names.SIDECAR_PORT), Handler)
         threading.Thread(target=self.server.serve_forever, kwargs={"poll_interval": 0.05}, daemon=True).start()
+
+    def load(self, rate: float) -> None:
+        """With a `rate` of zero it has served one request, long ago."""
+        rng = np.random.default_rng(0)
+        arrival = traffic.arrivals(lambda time: np.full_like(time, rate), 1500, rng) if rate else np.array([1.0])
+        load = traffic.generated(arrival, rng)
+        with self.lock:
+            self.fleet = EmulatedFleet(load, smooth_gpu(), one_pool(DEFAULT_KNOBS), detailed=True)
+            self.sidecars = Sidecars(self.fleet.front, time.time() - HEAD_START_SECONDS)
 
     def observe(self, seconds: float, detail: bool) -> Observation:
         with self.lock:
@@ -90,6 +96,12 @@ class Engines:
                 with engine.lock:
                     pool = engine.fleet.front
                     pool.steer(pool.pods[0], parse_knob_file(pods.annotation(pod, names.KNOBS)))
+
+    def load(self, rate: float) -> None:
+        """From now on each engine gets this many requests a second, and has had them for its head start."""
+        self.rate = rate
+        for engine in self.by_name.values():
+            engine.load(rate)
 
     def set_status(self, name: str, **status: object) -> None:
         patch = json.dumps({"status": status})

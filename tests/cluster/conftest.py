@@ -17,7 +17,9 @@ def cluster(tmp_path_factory):
     try:
         made = Cluster(TOOLS / "kubeconfig", tmp_path_factory.mktemp("cluster"))
         made.helm(*INSTALL, made.chart)
-        made.kubectl("wait", "--for=condition=Established", "crd/inferenceslos.phasetune.io")
+        made.kubectl(
+            "wait", "--for=condition=Established", "crd/inferenceslos.phasetune.io", "crd/gpubudgets.phasetune.io"
+        )
         yield made
     finally:
         subprocess.run([RIG / "control-plane", "down", TOOLS], check=True)

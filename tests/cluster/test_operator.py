@@ -190,7 +190,7 @@ class TestOneOperator:
                 service.namespace, pod, front | {"spec": {"selector": {"app": "router"}, "ports": [{"port": 80}]}}
             )
             service.on_loopback("router")
-            assert re.search(r" 30\d\d waiting", service.names("Scale"))
+            assert re.search(r" 3000 that wait in the router", service.names("Scale"))
             wait_for(lambda: service.replicas() > 2, "a scale-up")
 
     def test_a_stateful_set_is_scaled_too(self, cluster, service):

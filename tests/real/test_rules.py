@@ -61,6 +61,17 @@ CASES = [
     ("general", controller(0.06, 1.1, trouble="Unattainable"), ["Unattainable"]),
     ("general", controller(trouble="MissingData"), ["MissingData"]),
     ("general", controller(rollbacks="0x25 1x35"), ["TrialRolledBack"]),
+    ("general", controller(trouble="HeldBack"), ["HeldBack"]),
+    (
+        "general",
+        {name.replace('"ttft"', '"ttft_upto_4096"'): v for name, v in controller(0.1, 1.2).items()},
+        ["SlowBurn"],
+    ),
+    (
+        "general",
+        controller() | {"phasetune_objective_allowed_ratio" + TTFT.replace("ttft", "ttft_above_4096"): "0.05x60"},
+        [],
+    ),
     ("general", {}, ["ControllerGone"]),
     ("general", controller() | {UNREADY: "0x60"}, []),
     ("general", controller() | {UNREADY: "1x60"}, ["NotDeciding"]),
@@ -106,3 +117,19 @@ def test_an_alert_names_the_phase_at_fault_and_its_runbook(tmp_path):
     promtool(tmp_path, "general", controller(0.5, 4), alert_rule_test=[check])
     runbooks = (ROOT / "docs/runbooks.md").read_text()
     assert all(f"\n## {rule['alert']}\n" in runbooks for rule in RULES["general"][0]["rules"] if "alert" in rule)
+
+
+def test_whoever_is_held_back_is_told_the_figures_and_by_whom(tmp_path):
+    figures = {"asked": 8, "granted": 2, "for_all": 38}
+    series = controller(trouble="HeldBack") | {f'phasetune_slo_held_back_by{{{OWN},holder="prod/chat"}}': "1x60"}
+    series |= {f'phasetune_slo_budget_gpus{{{OWN},state="{state}"}}': f"{gpus}x60" for state, gpus in figures.items()}
+    alert = {
+        "exp_labels": {"namespace": "ml", "slo": "chat", "severity": "warning"},
+        "exp_annotations": {
+            "summary": "chat: its GPUBudget grants 2 of the 8 GPUs asked for; 38 would satisfy all. "
+            "Held back by: prod/chat",
+            "runbook_url": "docs/runbooks.md#phasetuneheldback",
+        },
+    }
+    check = {"eval_time": "30m", "alertname": "PhasetuneHeldBack", "exp_alerts": [alert]}
+    promtool(tmp_path, "general", series, alert_rule_test=[check])

@@ -67,7 +67,7 @@ class StepCost(Stored):
         return _by_tokens(self.stairs)
 
     @model_serializer(mode="wrap")
-    def _without_idle_terms(self, write: Any) -> dict[str, float]:
+    def _without_idle_terms(self, write: Any) -> dict[str, Any]:
         return {name: term for place, (name, term) in enumerate(write(self).items()) if place < len(FITTED) or term}
 
     def terms(self) -> tuple[float, ...]:

@@ -187,8 +187,8 @@ def _search(
             chosen = candidate
             break
     # Paced gaps all lie near the step time, and grow on their way to the client. Of equals, the shortest is safest.
-    for factor in (0.8, 0.9) if chosen.layout[0].knobs.step_time else ():
-        knobs = replace(chosen.layout[0].knobs, step_time=float(f"{factor * last.knobs.step_time:.3g}"))
+    for share in (0.8, 0.9) if chosen.layout[0].knobs.step_time else ():
+        knobs = replace(chosen.layout[0].knobs, step_time=float(f"{share * last.knobs.step_time:.3g}"))
         candidate = evaluate((last._replace(knobs=knobs),))
         if candidate.per_gpu >= max(best.per_gpu / PACING_GAIN, to_beat):
             chosen = candidate

@@ -47,8 +47,11 @@ def give(engine, content):
 @pytest.mark.parametrize(
     "bad",
     ['{"tokenBudget": 25', "\x00\x01", "[1]", '{"tokenBudget": "256"}', '{"tokenBudget": 0}', '{"batchCap": true}',
-     '{"batchCap": 1.5}', '{"token_budget": 256}', '{"version": 2, "batchCap": 1}', "[" * 4000, " " * 5000],
-    ids=range(11),
+     '{"batchCap": 1.5}', '{"token_budget": 256}', '{"version": 3, "batchCap": 1}', "[" * 4000, " " * 5000,
+     '{"version": 1, "stepTime": 1}', '{"version": []}', '{"stepTime": NaN}', '{"stepTime": "30ms"}',
+     '{"stepTime": -1}', '{"promptOrder": "shortest"}', '{"overtakeLimit": 5}',
+     '{"promptOrder": "longest", "overtakeLimit": 5}'],
+    ids=range(19),
 )  # fmt: skip
 def test_a_bad_file_keeps_the_last_good_values(start, bad):
     engine = start()
@@ -137,3 +140,37 @@ def test_each_data_parallel_engine_of_a_dense_model_has_a_status_file_of_its_own
         parallel = SimpleNamespace(data_parallel_rank=0, data_parallel_index=index)
         start(parallel_config=parallel).phasetune.write_status()
     assert sorted(file.name for file in tmp_path.glob("status-*")) == ["status-0.json", "status-1.json"]
+
+
+PACED = {"tokenBudget": 512, "stepTime": 0.03, "promptOrder": "shortest", "overtakeLimit": 5}
+PACEABLE = {"current_step": 0, "kv_cache_config": SimpleNamespace(has_mamba_layers=False)}
+
+
+@pytest.mark.parametrize(
+    ("engine", "why"),
+    [
+        ({"num_spec_tokens": 1}, "speculative"),
+        ({"kv_cache_config": SimpleNamespace(has_mamba_layers=True)}, "Mamba"),
+        ({"connector": object()}, "KV connector"),
+        ({"parallel_config": SimpleNamespace(data_parallel_size=2)}, "data-parallel"),
+        ({}, "not recognised (AttributeError"),
+    ],
+)
+def test_where_it_cannot_pace_the_fixed_budget_holds_and_it_says_why(start, tmp_path, engine, why):
+    engine = start(**PACEABLE | engine)
+    assert give(engine, PACED) == (512, 256)
+    engine.phasetune.write_status()
+    live = LiveReader(tmp_path).read(time.time()).live
+    assert (live.active, live.knobs, live.understood(Knobs.from_json(PACED | {"batchCap": 8}))) == (
+        True,
+        Knobs(512, 256),
+        Knobs(512, 8),
+    )
+    assert why in live.message
+
+
+def test_a_step_with_an_image_takes_the_fixed_budget(start):
+    engine = start(**PACEABLE, waiting=[SimpleNamespace(mm_features=["an image"])], get_request_counts=lambda: (0, 1))
+    assert give(engine, PACED) == (512, 256)
+    assert "images" in engine.phasetune.status()["message"]
+    assert engine.phasetune.status()["inForce"]["stepTime"] == 0.03

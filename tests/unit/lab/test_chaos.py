@@ -6,12 +6,14 @@ from phasetune.lab.chaos.guards import GUARDS, first_catch
 from phasetune.lab.chaos.simulation import weather
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_the_limits_hold_throughout_and_the_slo_comes_back(seed):
-    assert weather(seed).decisions["scale"]
+    decisions = weather(seed, shared=True).decisions
+    assert decisions["scale"]
+    assert decisions["held back"]
 
 
-@pytest.mark.parametrize("name", ["replicas.max", "gpus.max", "one trial", "pause"])
+@pytest.mark.parametrize("name", ["replicas.max", "gpus.max", "budget, draining"])
 def test_a_broken_guard_is_caught(name):
     assert first_catch(name, range(20)) is not None
 

@@ -1,0 +1,75 @@
+"""The real loop on chat with long documents in it."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from phasetune.controller.families import Published, controller_families
+from phasetune.controller.status import status_document
+from phasetune.exporters.families import exposition
+from phasetune.knobs import OLD_SCHEDULER, Knobs, knob_file_text
+from phasetune.lab import traffic
+from phasetune.lab.rig.builders import CHAT, spec
+from phasetune.lab.testbed import Bench
+
+ORDER = [{"manage": ["knobs", "order"]}]
+TIGHT = CHAT | {"ttft": {"p95": "1s"}}
+
+
+def mixed(objectives=TIGHT, pools=ORDER, **fields):
+    rng = np.random.default_rng(0)
+    load = traffic.generated(traffic.arrivals(lambda time: np.full_like(time, 8.0), 1500, rng), rng)
+    load.prompt[::33] = rng.integers(12_000, 30_000, len(load.prompt[::33]))
+    return Bench(spec(objectives, mode="Apply", pools=pools, **fields), 2, load=load)
+
+
+def test_with_order_it_finds_pacing_and_follows_the_users_word_at_once():
+    bench = mixed().run(12, until="promote").run(6)
+    (knobs,) = bench.knobs
+    assert (knobs.step_time > 0, knobs.overtake_limit, bench.report.assessment.verdict.status) == (True, 5.0, "met")
+    assert status_document(bench.report, {})["pools"][0]["inForce"]["promptOrder"] == "shortest"
+    bench.spec = spec(TIGHT, mode="Apply", pools=ORDER, overtakeLimit="2s")
+    assert {each.overtake_limit for each in bench.run(0.25).knobs} == {2.0}
+    bench.spec = spec(TIGHT, mode="Apply", pools=[{"manage": ["knobs"]}])
+    assert {each.overtake_limit for each in bench.run(0.25).knobs} == {0.0}
+
+
+def test_without_order_it_never_reorders_and_says_what_that_would_bring_and_cost():
+    bench = mixed(pools=[{"manage": ["knobs"]}]).run(8)
+    worth = bench.state.tuning.study.order
+    assert not any(action.knobs and action.knobs.overtake_limit for action in bench.actions)
+    assert worth.gain > 1.5
+    assert worth.ttft > worth.ttft_in_order
+    assert status_document(bench.report, {})["pools"][0]["order"] == str(worth)
+
+
+def test_a_released_scheduler_is_sent_only_what_it_knows():
+    bench = mixed().run(12, until="promote")
+    old = bench.pool.pods[0]
+    was = {"no_step_time": OLD_SCHEDULER, "no_order": OLD_SCHEDULER}
+    bench.bend = lambda seen: replace(seen, live=replace(seen.live, **was)) if seen.name == old.name else seen
+    bench.run(0.25)
+    assert [bool(pod.knobs.pacing) for pod in bench.pool.pods] == [False, True]
+    assert json.loads(knob_file_text(old.knobs)).keys() == {"version", "tokenBudget", "batchCap"}
+    assert (
+        json.loads(knob_file_text(old.knobs))["version"],
+        json.loads(knob_file_text(Knobs(64, 8, 0.1)))["version"],
+    ) == (1, 2)
+    assert "without pacing" in bench.troubles["CannotReorder"]
+
+
+@pytest.mark.parametrize(("target", "met"), [("8s", True), ("900ms", False)])
+def test_objectives_by_prompt_length_are_searched_for_judged_and_exported(target, met):
+    ranges = [{"upTo": 4096, "ttft": {"p95": "800ms"}}, {"above": 8192, "ttft": {"p90": target}}]
+    bench = mixed({"tpot": {"p95": "60ms"}, "byPromptTokens": ranges}).run(14)
+    checks = {check.objective.name: check.status for check in bench.report.assessment.verdict.checks}
+    assert checks["TTFT p90 above 8192 tokens"] == ("met" if met else "broken")
+    assert ("Unattainable" in bench.troubles) != met
+    assert not met or (checks["TTFT p95 up to 4096 tokens"], {each.overtake_limit for each in bench.knobs}) == (
+        "met",
+        {4.0},
+    )
+    text = exposition(controller_families({("", "a"): Published(bench.report)}, True, bench.report.time)).decode()
+    assert 'phasetune_objective_misses_per_second{namespace="",percentile="p90",phase="ttft_above_8192"' in text
