@@ -110,7 +110,9 @@ def test_two_slos_trade_gpus_while_a_third_sleeps_and_wakes(cluster, gateway, se
         assert f"held back by {top.namespace}/chat" in low.names("HeldBack")
         wait_for(lambda: cluster.get("default", "gpubudget/h100").get("status", {}).get("heldBack"), "its status")
 
+        # By itself it would keep its replicas for five minutes more.
         top.slo(objectives=TTFT, pool=REPLICAS | {"replicas": {"max": 1}})
+        low.engines.load(25)
         wait_for(lambda: (top.replicas(), low.replicas()) == (1, 3), "the GPUs to come back")
 
         wait_for(lambda: not pods(third), "sleep", 120)

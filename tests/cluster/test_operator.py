@@ -120,7 +120,7 @@ class TestOneOperator:
         [
             (("annotate", "inferenceslo/chat", "phasetune.io/pause=all"), "paused"),
             (("patch", "inferenceslo/chat", "--type=merge", "-p", '{"spec": {"mode": "Recommend"}}'), "Recommend"),
-            (("scale", "deployment/vllm", "--replicas=3"), "replica count"),
+            (("scale", "deployment/vllm", "--replicas=8"), "replica count"),
             (("set", "image", "deployment/vllm", "vllm=vllm/vllm-openai:next"), "rollout"),
         ],
         ids=["pause", "leaving Apply", "manual scale", "rollout"],
@@ -128,7 +128,7 @@ class TestOneOperator:
     def test_in_mid_trial(self, service, disturb, why):
         service.into_trial().kubectl(*disturb)
         service.trial_taken_back(why)
-        assert service.replicas() >= (3 if why == "replica count" else 2)
+        assert service.replicas() >= (8 if why == "replica count" else 2)
 
     def test_deleting_the_slo_takes_its_trial_back(self, service):
         service.into_trial().kubectl("delete", "inferenceslo/chat")
@@ -276,9 +276,9 @@ def test_one_of_two_operators_leads_and_the_other_resumes_its_trial(cluster, ser
             assert service.status()["pools"][0]["trial"] == trial
             assert len(service.engines.knobs()) == 1
             # The webhook went down with the first operator.
-            service.kubectl("scale", "deployment/vllm", "--replicas=3")
+            service.kubectl("scale", "deployment/vllm", "--replicas=8")
             assert "webhook was away" in service.names("NotInjected")
-            assert service.replicas() >= 3
+            assert service.replicas() >= 8
 
 
 def test_the_api_server_away_for_a_minute(cluster, service):
