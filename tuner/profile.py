@@ -3,7 +3,7 @@
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import Field, ValidationError, model_serializer
+from pydantic import Field, ValidationError
 
 from phasetune.errors import InputError, first_problem
 from phasetune.stored import Stored
@@ -12,6 +12,7 @@ from phasetune.tuner.cost.step import Seconds, StepCost
 Count = Annotated[int, Field(ge=1, le=10**10)]
 Bytes = Annotated[float, Field(ge=0)]
 REFERENCE_TOKENS = 8192
+USUAL_NOISE = 0.05
 
 
 class EngineTraits(Stored):
@@ -29,7 +30,7 @@ class EngineTraits(Stored):
     accepted_tokens: Annotated[float, Field(ge=0)] = 0.0
     """Drafts accepted per decode step, on average."""
     kv_transfer_seconds_per_token: Seconds = 1e-5
-    step_noise: Annotated[float, Field(ge=0, le=0.5)] = 0.05
+    step_noise: Annotated[float, Field(ge=0, le=0.5, exclude_if=lambda noise: noise == USUAL_NOISE)] = USUAL_NOISE
     """By what share a step with prompt work can take longer than its cost."""
 
     @property
@@ -93,11 +94,7 @@ class Profile(Stored):
     reach: Reach | None = None
     cached_prefix: int = 0
     gpus_per_replica: Count = 1
-    origin: Origin | None = None
-
-    @model_serializer(mode="wrap")
-    def _without_empty_origin(self, write: Any) -> dict[str, Any]:
-        return {name: value for name, value in write(self).items() if name != "origin" or value}
+    origin: Origin | None = Field(None, exclude_if=lambda origin: origin is None)
 
     def kv_tokens_for(self, prompt: Any, output: Any) -> int:
         """A request counts for as long as it decodes."""

@@ -94,7 +94,9 @@ class Watch:
         elif "held back" in storm.report.outcome.sizing[action.pool][-1].reason:
             # What its fellows hold or still ask for is the group's.
             claims = [
-                storm.ledger.claims[e.name][1] for e in self.cluster if e != storm and budget.group_of(e.name) == group
+                claim
+                for name, (_, claim) in storm.ledger.claims.items()
+                if name != storm.name and budget.group_of(name) == group
             ]
             share = storm.report.outcome.share
             assert share and share.granted + sum(max(c.held, c.asked) for c in claims) >= group.min_gpus, (

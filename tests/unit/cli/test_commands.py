@@ -93,7 +93,7 @@ def test_bench_runs_every_policy_on_a_users_trace(cli, write, tmp_path):
     )
     results = cli.json("bench", "--trace", trace, "--slo", slo, "--load", 2, "--html", tmp_path / "b.html")["results"]
     rules = {name + how for name in ("keda", "aibrix", "llm-d-slo", "dynamo") for how in ("", "-deployed")}
-    assert {each["policy"] for each in results} == {"phasetune", "oracle", "static", *rules}
+    assert {each["policy"] for each in results} == {"phasetune", "phasetune-order", "oracle", "static", *rules}
     hours = {(each["policy"], each["knobs"]): each["gpuHours"] for each in results if each["attainment"] >= 0.95}
     assert hours["oracle", "tuned"] <= hours["static", "tuned"] < hours["static", "default"]
     assert "GPUs are emulated" in (tmp_path / "b.html").read_text()

@@ -37,7 +37,11 @@ def test_files_as_people_write_them(write, content):
 
 def test_anchors_and_fine_percentiles():
     (slo,) = parse_slos(HEAD + "  objectives:\n    ttft: &t {p99.9: 1m30s}\n    e2e: {<<: *t, p50: 1s}\n", "f")
-    assert set(slo.spec.objectives.all()) == {("ttft", 0.999, 90), ("e2e", 0.999, 90), ("e2e", 0.5, 1)}
+    assert {each[:3] for each in slo.spec.objectives.all()} == {
+        ("ttft", 0.999, 90),
+        ("e2e", 0.999, 90),
+        ("e2e", 0.5, 1),
+    }
 
 
 @pytest.mark.parametrize(
