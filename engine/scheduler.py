@@ -16,7 +16,7 @@ import threading
 import time
 from collections import deque
 from itertools import islice
-from operator import attrgetter
+from operator import attrgetter, indexOf
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -43,7 +43,7 @@ NOTE_SECONDS = 60.0
 
 # vLLM configures only the loggers under its own name.
 logger = logging.getLogger("vllm.phasetune")
-_is_prompt, _computed = attrgetter("is_prefill_chunk"), attrgetter("num_computed_tokens")
+_is_prompt = attrgetter("is_prefill_chunk")
 
 
 class Setting(NamedTuple):
@@ -157,12 +157,26 @@ def learn(cost: Any, seconds: float, tokens: int, context: int, pairs: float) ->
         cost[term] = min(max(moved, FIRST_COST[term] / 1e3), FIRST_COST[term] * 1e3)
 
 
+class Prompt(NamedTuple):
+    left: int
+    done: int
+    arrival: float
+    preempted: bool
+    has_images: bool
+
+    @classmethod
+    def of(cls, request: Any, done: int) -> "Prompt":
+        left = request.num_tokens - done
+        return cls(left, done, request.arrival_time, request.num_preemptions > 0, bool(request.mm_features))
+
+
 class Pacer:
     """Picks the prompts of a step. It only reorders vLLM's lists and narrows its budget and cap: vLLM schedules."""
 
     def __init__(self, scheduler: Any) -> None:
         self.scheduler, self.cost = scheduler, list(FIRST_COST)
-        self.cached: dict[Any, int] = {}
+        self.known: dict[Any, Prompt] = {}
+        """The waiting prompts of the last step. Reading them anew from vLLM's large objects takes too long."""
         self.newcomers: list[Any] = []
         self.note, self.noted_at = "", -math.inf
 
@@ -176,49 +190,48 @@ class Pacer:
     def _say(self, note: str) -> None:
         self.note, self.noted_at = note, time.monotonic()
 
-    def _ranked(self, setting: Setting, started: list[Any], waiting: list[Any], refused: bool) -> list[Any]:
+    def _ranked(self, setting: Setting, prompts: dict[Any, Prompt]) -> list[Any]:
         """Those that were preempted or have reached the limit go first, oldest first; then the least work left."""
-        cost, known, now = self.cost, self.cached, time.time()
-        self.cached = cached = {each: known[each] if each in known else self._probe(each) for each in waiting}
-
-        def rank(request: Any) -> tuple[bool, bool, float]:
-            last, waited = refused and request in cached, now - request.arrival_time
-            if request.num_preemptions or waited >= setting.overtake_limit:
-                return last, False, -waited
-            done = cached.get(request, request.num_computed_tokens)
-            return last, True, prompt_seconds(cost, request.num_tokens - done, done) - setting.ageing * waited
-
-        return sorted(started + waiting, key=rank)
+        cost, waiting, now, limit, ageing = self.cost, self.known, time.time(), setting.overtake_limit, setting.ageing
+        # If vLLM did not admit whom the last step made room for, started prompts must not make room again at once.
+        refused = any(each in waiting for each in self.newcomers)
+        ranks = {
+            each: (refused and each in waiting, False, arrival - now)
+            if preempted or now - arrival >= limit
+            else (refused and each in waiting, True, prompt_seconds(cost, left, done) - ageing * (now - arrival))
+            for each, (left, done, arrival, preempted, _) in prompts.items()
+        }
+        return sorted(ranks, key=ranks.__getitem__)
 
     def settle(self) -> None:
         """Decodes must stand before every started prompt, or that prompt takes their share of the budget."""
         self.scheduler.running.sort(key=_is_prompt)
-        self.cached, self.newcomers = {}, []
+        self.newcomers = []
 
     def plan(self, setting: Setting, budget: int, cap: int) -> tuple[int, int]:
         """The budget and cap under which vLLM takes just the chunks that fit the step time."""
-        scheduler, cost, running = self.scheduler, self.cost, self.scheduler.running
-        started, waiting = list(filter(_is_prompt, running)), list(islice(scheduler.waiting, WINDOW))
-        prompts = started + waiting
-        if scheduler.get_request_counts()[1] != len(scheduler.waiting) or any(r.mm_features for r in prompts):
+        scheduler, cost, running, known = self.scheduler, self.cost, self.scheduler.running, self.known
+        contexts = [each.num_computed_tokens for each in running if not each.is_prefill_chunk]
+        # Started prompts stand at or near the end.
+        started = [*islice(filter(_is_prompt, reversed(running)), len(running) - len(contexts))][::-1]
+        waiting = islice(scheduler.waiting, WINDOW)
+        self.known = {each: known.get(each) or Prompt.of(each, self._probe(each)) for each in waiting}
+        prompts = {each: Prompt.of(each, each.num_computed_tokens) for each in started} | self.known
+        if scheduler.get_request_counts()[1] != len(scheduler.waiting) or any(p.has_images for p in prompts.values()):
             self._say("steps with images or streamed input take the fixed budget, in order of arrival")
             self.settle()
             return budget, cap
-        # If vLLM did not admit whom the last step made room for, started prompts must not make room again at once.
-        refused = any(each in waiting for each in self.newcomers)
-        prompts = self._ranked(setting, started, waiting, refused) if setting.overtake_limit else prompts
         chunks: list[Any] = []
         newcomers: list[Any] = []
-        tokens, pairs = len(running) - len(started), 0.0
-        context = sum(map(_computed, running)) - sum(map(_computed, started))
-        room = setting.step_time - cost[0] - cost[3] * context if setting.step_time and tokens else math.inf
+        tokens, pairs = len(contexts), 0.0
+        room = setting.step_time - cost[0] - cost[3] * sum(contexts) if setting.step_time and tokens else math.inf
         slots, free = cap - len(running), math.inf
         if started and setting.overtake_limit:
             # vLLM keeps no blocks for the rest of a started prompt, so a newcomer could have it preempted.
             free = scheduler.kv_cache_manager.block_pool.get_num_free_blocks() * scheduler.cache_config.block_size
             free -= sum(each.num_tokens - each.num_computed_tokens for each in started)
-        for request in prompts:
-            if new := request not in started:
+        for request in self._ranked(setting, prompts) if setting.overtake_limit else prompts:
+            if new := request in self.known:
                 if (free := free - request.num_tokens) < 0:
                     self._say("while the KV cache is full, started prompts are not overtaken")
                 if free < 0 or len(newcomers) >= slots:
@@ -239,9 +252,10 @@ class Pacer:
 
     def _arrange(self, started: list[Any], chunks: list[Any], newcomers: list[Any], reorders: bool) -> None:
         scheduler, resting = self.scheduler, [each for each in started if each not in chunks]
-        for request in started:
-            scheduler.running.remove(request)
-        scheduler.running += [each for each in chunks if each in started] + resting
+        if started:
+            first = -1 - indexOf(reversed(scheduler.running), started[0])
+            decodes = [each for each in scheduler.running[first:] if not each.is_prefill_chunk]
+            scheduler.running[first:] = decodes + [each for each in chunks if each not in self.known] + resting
         for request in resting:
             request.next_decode_eligible_step = scheduler.current_step + 2
         for request in reversed(newcomers) if reorders else ():
@@ -376,6 +390,7 @@ class Control:
                 budget, cap = self.pacer.plan(self.applied, budget, cap)
             elif last.step_time or last.overtake_limit:
                 self.pacer.settle()
+                self.pacer.known.clear()
         except Exception as error:
             self.no_pacing = self.no_order = f"this vLLM's internals are not recognised ({error!r})"
             self._say(f"the fixed budget holds, as {self.no_pacing}")

@@ -4,6 +4,7 @@ import json
 import os
 import time
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
@@ -170,7 +171,9 @@ def test_where_it_cannot_pace_the_fixed_budget_holds_and_it_says_why(start, tmp_
 
 
 def test_a_step_with_an_image_takes_the_fixed_budget(start):
-    engine = start(**PACEABLE, waiting=[SimpleNamespace(mm_features=["an image"])], get_request_counts=lambda: (0, 1))
+    request = Mock(mm_features=["an image"], num_tokens=900, num_preemptions=0)
+    cache = SimpleNamespace(enable_caching=False)
+    engine = start(**PACEABLE, waiting=[request], kv_cache_manager=cache, get_request_counts=lambda: (0, 1))
     assert give(engine, PACED) == (512, 256)
     assert "images" in engine.phasetune.status()["message"]
     assert engine.phasetune.status()["inForce"]["stepTime"] == 0.03
