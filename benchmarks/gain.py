@@ -23,7 +23,7 @@ from phasetune.lab import traffic
 from phasetune.lab.bench.scenarios import SLACK, mixed
 from phasetune.lab.gpus import measured_gpu
 from phasetune.lab.replay import Replayed, replay
-from phasetune.lab.rig.probes import Probe, Prober, faster, poisson
+from phasetune.lab.rig.probes import MOST_PROBES, Probe, Prober, faster, poisson
 from phasetune.lab.rig.processes import DATA, PHASETUNE, ROOT, free_port, running, sidecar
 from phasetune.lab.rig.vllm import VENV, Engine, curves_file, vllm
 from phasetune.requests import Request
@@ -97,6 +97,17 @@ def foreseen(profile: Profile, prober: Prober, probe: Probe) -> str:
     return ", ".join(f"{o.name} {outcome.quantile(o.phase, o.quantile) / value - 1:+.0%}" for o, value in pairs)
 
 
+def sustain(prober: Prober, rate: float, stride: float) -> None:
+    """A short probe can end before its queue has grown. So the requests come three times over, ever slower."""
+    thrice = [each._replace(arrival=each.arrival + n * REQUESTS) for n in range(3) for each in prober.requests]
+    for step in range(MOST_PROBES):
+        probe = replace(prober, requests=thrice).at(rate / stride**step)
+        thirds = ", ".join(f"{1e3 * each:.0f}" for each in probe.ttft_by_third)
+        print(f"three times over: median TTFT by third {thirds} ms; overtaken for {probe.overtaken:.2f} s", flush=True)
+        if probe.met:
+            return
+
+
 def compare(prober: Prober, profile: Profile, chosen: Knobs, resolution: float) -> None:
     """Knowing these very requests, the twin ranks the fixed settings. The best two budgets are measured."""
     ladder = Ladder(profile, Workload.of(prober.requests), prober.objectives)
@@ -108,11 +119,7 @@ def compare(prober: Prober, profile: Profile, chosen: Knobs, resolution: float) 
     own, _ = prober.highest(ladder.capacity(one_pool(chosen)), resolution**2, resolution)
     print(f"the twin, fitted on the defaults, is off by: {foreseen(profile, prober, own)}")
     print(f"and at three quarters of that load by: {foreseen(profile, prober, prober.at(0.75 * own.rate))}")
-    thrice = [each._replace(arrival=each.arrival + n * REQUESTS) for n in range(3) for each in prober.requests]
-    long_run = replace(prober, requests=thrice).at(own.rate)
-    thirds = ", ".join(f"{1e3 * each:.0f}" for each in long_run.ttft_by_third)
-    print(f"the same requests three times over: median TTFT by third {thirds} ms")
-    print(f"overtaken for at most {max(own.overtaken, long_run.overtaken):.2f} s, at the client", flush=True)
+    sustain(prober, own.rate, resolution**2)
     prober.steer(ranked[0][2])
     fixed, broken = prober.highest(ranked[0][0], resolution**2, resolution)
     prober.steer(next(knobs for *_, knobs in ranked if knobs.token_budget != fixed.knobs.token_budget))
