@@ -140,7 +140,7 @@ class Adviser:
             case "decode-pool-short":
                 return f"Add {_replicas(more, 'decode ')}; if that pool is idle, check the KV transfer link."
             case "overload":
-                return f"Add {_replicas(more)} to the {self.replicas} seen, or shed load."
+                return f"Add at least {_replicas(more)} to the {self.replicas} seen, or shed load."
             case "stuck-queue":
                 return (
                     f"Check KV transfer, grammars and the longest answer. If the {engine.peak_waiting:.0f} requests "

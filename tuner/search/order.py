@@ -8,7 +8,7 @@ from phasetune.knobs import DEFAULT_AGEING, Knobs
 from phasetune.slo import Objective
 from phasetune.stored import Stored
 from phasetune.tuner.profile import Profile
-from phasetune.tuner.search.optimise import FIRST_STEP_TIMES, Space, pacing_for
+from phasetune.tuner.search.optimise import FIRST_STEP_TIMES, PACING_GAIN, Space, pacing_for
 from phasetune.tuner.twin.capacity import Ladder
 from phasetune.tuner.twin.simulate import one_pool, simulate
 from phasetune.tuner.twin.workload import Workload
@@ -27,6 +27,8 @@ class OrderWorth(Stored):
     """Their p95 at the highest load of each: with the shortest first, and in order of arrival."""
 
     def __str__(self) -> str:
+        if self.gain < PACING_GAIN:
+            return "The twin expects no gain from order in manage on this traffic"
         return (
             f"With order in manage, the twin expects a replica to carry {self.gain - 1:+.0%} load; prompts of "
             f"{self.prompt_tokens:,} tokens and more would then have a TTFT p95 of {format_duration(self.ttft)} "

@@ -147,5 +147,6 @@ def test_the_readmes_commands_run(cli, tmp_path, monkeypatch):
             cli(*each.replace("http://127.0.0.1:8000", url).replace("30s", "3s").split()).stdout for each in commands
         ]
     assert len(printed) == 4
-    assert "--max-num-batched-tokens" in printed[2]
+    assert all(each in printed[1] for each in ("h100", "h200", "b200", "--max-num-batched-tokens"))
+    assert "would have saved" in printed[2]
     assert "SLO: met" in printed[3]

@@ -43,6 +43,8 @@ def test_without_order_it_never_reorders_and_says_what_that_would_bring_and_cost
     assert worth.gain > 1.5
     assert worth.ttft > worth.ttft_in_order
     assert status_document(bench.report, {})["pools"][0]["order"] == str(worth)
+    assert "would then have" in str(worth)
+    assert "no gain" in str(worth.but(gain=0.76))
 
 
 def test_a_released_scheduler_is_sent_only_what_it_knows():
