@@ -28,7 +28,7 @@ demo: install
 	$(BIN)/phasetune demo
 
 test: install
-	$(BIN)/pytest
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
 
 lint: install
 	$(BIN)/ruff check .
