@@ -28,7 +28,7 @@ UNCLAIMED = {"lone-0": (("ml", "lone"), 2)}
 VALUES = {
     "phase": ("queue", "prefill", "ttft", "tpot", "itl"),
     "percentile": ("p95",),
-    "state": ("in_force", "ready"),
+    "state": ("in_force", "ready", "granted", "in_use"),
     "kind": ("scale", "trial"),
 }
 PANELS = {f"{view.uid}: {panel.title}": panel for view in VIEWS for panel in view.panels}

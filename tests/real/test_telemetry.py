@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 from playwright.sync_api import sync_playwright
 
+from phasetune import metrics
 from phasetune.dashboards.grafana import dashboards
 from phasetune.lab.replay import replay
 from phasetune.lab.rig.builders import slo_text
@@ -154,6 +155,9 @@ def test_every_panels_query_returns_series(run):
     queries += [
         annotation["expr"].replace("[1m]", "[1h]") for board in boards for annotation in board["annotations"]["list"]
     ]
+    # This run has no GPUBudget and need not be paced. test_panels.py draws those panels too.
+    absent = metrics.BUDGET_GPUS, metrics.HELD_BACK_BY, metrics.POOL_STEP_TIME, metrics.POOL_OVERTAKE_LIMIT
+    queries = [query for query in queries if not any(each.name in query for each in absent)]
     # One side of an `or` could name a metric that is gone while the other side answers.
     names = {name for query in queries for name in re.findall(r"phasetune_\w+", query)}
     assert len(queries) > 40

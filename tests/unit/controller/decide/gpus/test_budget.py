@@ -1,5 +1,6 @@
 """Two real loops under one budget."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -52,6 +53,8 @@ def test_the_donor_drains_before_the_taker_grows_and_is_told_by_whom():
     assert status["budget"]["askedGpus"] > status["budget"]["grantedGpus"] == pair.low.replicas
     assert "held back by prod/chat" in pair.low.troubles["HeldBack"]
     text = exposition(controller_families({LOW: Published(pair.low.report)}, True, pair.low.report.time)).decode()
+    states = re.findall(r'phasetune_slo_budget_gpus.*state="(\w+)"', text)
+    assert states == ["asked", "granted", "limit", "in_use", "for_all"]
     assert 'phasetune_slo_held_back_by{budget="all",holder="prod/chat",namespace="lab",slo="batch"} 1.0' in text
     pair.ledger.follow([], [TOP, LOW])
     assert pair.run(1).low.replicas >= 4

@@ -30,6 +30,9 @@ def test_with_order_it_finds_pacing_and_follows_the_users_word_at_once():
     (knobs,) = bench.knobs
     assert (knobs.step_time > 0, knobs.overtake_limit, bench.report.assessment.verdict.status) == (True, 5.0, "met")
     assert status_document(bench.report, {})["pools"][0]["inForce"]["promptOrder"] == "shortest"
+    text = exposition(controller_families({("", "a"): Published(bench.report)}, True, bench.report.time)).decode()
+    for name, seconds in (("step_time", knobs.step_time), ("overtake_limit", 5.0)):
+        assert f'phasetune_pool_{name}_seconds{{namespace="",pool="main",slo="a",state="in_force"}} {seconds}' in text
     bench.spec = spec(TIGHT, mode="Apply", pools=ORDER, overtakeLimit="2s")
     assert {each.overtake_limit for each in bench.run(0.25).knobs} == {2.0}
     bench.spec = spec(TIGHT, mode="Apply", pools=[{"manage": ["knobs"]}])
