@@ -112,7 +112,7 @@ def watch(cluster: Cluster, seconds: float) -> None:
         studied = text.count("phasetune_objective_predicted_seconds{") // 3
         print(f"{studied} studied; tick median {sorted(ticks)[len(ticks) // 2]:.2f} s, worst {max(ticks):.2f} s")
         print(
-            f"longest time between two ticks of an SLO {max(waiting, *gaps):.1f} s; "
+            f"longest time between two ticks of an SLO {max([waiting, *gaps]):.1f} s; "
             f"{(reads(cluster) - read) / lasted:.1f} API reads a second; "
             f"{peak:.0f} MB; {(total_usage(operator)[0] - cpu) / lasted:.0%} of a core"
         )

@@ -62,6 +62,8 @@ class Loop:
         self.ledger, self.name = ledger or Ledger(), name
         self.target, self.state, self.clock, self.executor = target, state, clock, executor
         self.report: Report | None = None
+        self.stagger = 0.0
+        """The share by which the first assessment ends early, so that loops that start together do not stay in step."""
         self._assessed: tuple[float, Spec, Assessment] | None = None
         self._studies: dict[str, tuple[StudyRequest, Future[Study]]] = {}
         self._failed_actions: list[Trouble] = []
@@ -129,7 +131,8 @@ class Loop:
                 return assessment
         # Joining a pair's two sides takes their requests.
         window = await self._read_ready(fleet, spec.window, detail=len(spec.pools) > 1)
-        self._assessed = self.clock(), spec, assess(spec, fleet, window)
+        early = 0.0 if self._assessed else self.stagger * ASSESS_SECONDS
+        self._assessed = self.clock() - early, spec, assess(spec, fleet, window)
         return self._assessed[2]
 
     def _finished_studies(self) -> dict[str, tuple[StudyRequest, Study | str]]:

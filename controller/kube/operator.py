@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import random
 import time
 from collections import defaultdict
 from concurrent.futures import Executor
@@ -63,6 +64,7 @@ class Keeper:
         )
 
     async def run(self, delay: float, line: asyncio.Lock) -> None:
+        self.loop.stagger = random.random()
         await asyncio.sleep(delay)
         while True:
             began, pause = time.monotonic(), self.interval
