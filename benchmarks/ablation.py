@@ -7,12 +7,13 @@ from functools import cache
 from benchmarks.drills import DRILLS, finished
 from benchmarks.rivals import in_hindsight
 from benchmarks.scenarios import DAY
-from phasetune.controller.decide.knobs import steering
+from phasetune.controller.decide.knobs import due, steering
 from phasetune.lab.edits import Edit
 from phasetune.lab.rules import RULES
 
 HOURS_OF_DAY = 4
 PARTS = {
+    "capacity by the minute": Edit(due.due_study, "max(rates, default=0.0)", "0"),
     "knobs": Edit(steering.propose, "if why is None or", "if True or"),
     "trials": Edit(steering.advance_trial, "ruling = rule(", 'ruling = Ruling("promote") or rule('),
 }
@@ -47,6 +48,7 @@ NEEDED_BY = {
     "one wild minute": "retry storm",
     "missing pods": "quota",
     "the last change": "azure-code",
+    "capacity by the minute": "mixed",
     "knobs": "azure-conv, itl, from defaults",
     "trials": "azure-conv, itl, from defaults",
 }

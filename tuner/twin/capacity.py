@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from statistics import NormalDist
 
 import numpy as np
 
@@ -15,6 +16,9 @@ STABLE_QUEUE = "a stable queue"
 RESOLUTION = 1.01
 LIGHTEST_LOAD = 1 / 250
 """Of saturation. What fails here fails on an idle engine."""
+STRETCHES = 20
+DEVIATIONS = NormalDist().inv_cdf(0.95)
+"""Chance may spoil one window in twenty."""
 _RUNGS = round(-math.log(LIGHTEST_LOAD, RESOLUTION))
 
 
@@ -26,6 +30,20 @@ def ratios(outcome: Outcome, objectives: Sequence[Objective]) -> dict[str, float
     if not bounds_the_queue(objectives):
         allowed = min(allowed, MAX_UNBOUNDED_WAIT_SECONDS)
     return found | {STABLE_QUEUE: outcome.mean_wait / allowed}
+
+
+def in_most_windows(outcome: Outcome, objective: Objective, window: float) -> Objective:
+    """The percentile that must hold over the run, for the objective's own to hold on `window` requests at a time.
+
+    Late requests come in clumps, as behind a long prompt, so their share's scatter is measured on stretches of the run.
+    ITL is left alone: a window has hundreds of gaps for each request.
+    """
+    late = outcome.samples(objective.series) > objective.target if objective.phase != "itl" else np.empty(0)
+    if len(late) < STRETCHES:
+        return objective
+    shares = [stretch.mean() for stretch in np.array_split(late, STRETCHES)]
+    chance = float(np.std(shares, ddof=1)) * math.sqrt(len(outcome.workload) / STRETCHES / window)
+    return objective._replace(quantile=min(1.0, objective.quantile + DEVIATIONS * chance))
 
 
 def binding(found: dict[str, float]) -> str:
@@ -53,14 +71,18 @@ def saturation(profile: Profile, workload: Workload) -> float:
 class Ladder:
     """Loads one percent apart, from saturation down to almost none, for one workload's shape."""
 
-    def __init__(self, profile: Profile, sample: Workload, objectives: Sequence[Objective]) -> None:
-        self.profile, self.sample, self.objectives = profile, sample, objectives
+    def __init__(self, profile: Profile, sample: Workload, objectives: Sequence[Objective], window: float = 0) -> None:
+        """With a `window`, the objectives are judged on that many requests at a time, and not on the whole run."""
+        self.profile, self.sample, self.objectives, self.window = profile, sample, objectives, window
         self.top = saturation(profile, sample)
 
     def at(self, layout: Layout, rate: float) -> dict[str, float]:
         """`rate` is per replica."""
         speed = rate * sum(pool.replicas for pool in layout) / self.sample.rate
-        return ratios(simulate(self.profile, self.sample.faster(speed), layout), self.objectives)
+        outcome = simulate(self.profile, self.sample.faster(speed), layout)
+        if self.window:
+            return ratios(outcome, [in_most_windows(outcome, each, self.window) for each in self.objectives])
+        return ratios(outcome, self.objectives)
 
     def idle(self, layout: Layout) -> dict[str, float]:
         return self.at(layout, self.top / RESOLUTION**_RUNGS)

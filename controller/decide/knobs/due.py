@@ -47,6 +47,8 @@ class StudyRequest:
     """Whether every replica says that it can pace, and the limit if they also can and may reorder."""
     offered_limit: float = 0.0
     """The limit to tell the worth of reordering with, where it is not managed and nothing is known against it."""
+    minute_requests: float = 0.0
+    """What the whole pool got in its busiest recent minute, if the capacity will size it."""
 
 
 def due_study(situation: Situation, state: PoolState) -> StudyRequest | None:
@@ -91,6 +93,7 @@ def due_study(situation: Situation, state: PoolState) -> StudyRequest | None:
     reorders = situation.pool.role == "both" and not any(each.no_order for each in statuses)
     each = seconds * (situation.service.front.total("finished") or 0) / situation.service.front.seconds
     wanted = min(max(math.ceil(SAMPLE_REQUESTS / max(each, 1)), REPLICAS_READ[0]), REPLICAS_READ[1])
+    rates = [minute.rate for minute in state.scaling.demand if now - minute.time < EVIDENCE_SECONDS]
     return StudyRequest(
         pool=situation.pool,
         identity=state.identity,
@@ -108,6 +111,7 @@ def due_study(situation: Situation, state: PoolState) -> StudyRequest | None:
         paces=bool(live) and not any(each.no_step_time for each in statuses),
         overtake_limit=situation.overtake_limit * bool(live and reorders),
         offered_limit=situation.spec.longest_overtaking * (reorders and not situation.overtake_limit),
+        minute_requests=RECENT_SECONDS * max(rates, default=0.0) * situation.scales,
     )
 
 

@@ -35,6 +35,8 @@ AIM = 0.96
 COMPROMISE_ROOM = 1.4
 """Chasing an objective that cannot be met must not leave the others on their edge, so they must hold at this load."""
 MAX_FIT_ERROR = 0.3
+LEAST_BY_MINUTE = 0.5
+"""Of the capacity on average. Where single minutes miss even on idle engines, no number of replicas ends that."""
 ODD_PACE = 1.12
 """A replica this much slower or faster than the others is left out of the fit."""
 BACKLOG_SECONDS = 5.0
@@ -133,7 +135,11 @@ def _searched(
     @cache
     def capacity(knobs: Knobs) -> float:
         near = asked.earlier.current.capacity / per_request if asked.earlier else 0.0
-        return Ladder(profile, whole, aims).capacity(one_pool(knobs), near=near)
+        pooled = Ladder(profile, whole, aims).capacity(one_pool(knobs), near=near)
+        if not (pooled and asked.minute_requests):
+            return pooled
+        by_minute = Ladder(profile, whole, aims, asked.minute_requests).capacity(one_pool(knobs), near=pooled)
+        return min(pooled, max(by_minute, LEAST_BY_MINUTE * pooled))
 
     def option(knobs: Knobs) -> Option:
         ratios = {name: round(ratio, 3) for name, ratio in exact.at(one_pool(knobs), demand.rate).items()}
