@@ -95,14 +95,12 @@ TIGHT_ITL = EASY | {"itl": {"p99": "75ms"}}
 TPOT = {"tpot": {"p95": "30ms"}}
 DRILLS: dict[str, Callable[[], Bench]] = {
     "no twin, too many": lambda: _without_twin(_bench(12, 25)),
+    "no twin, overloaded": lambda: _without_twin(_bench(3, 60, minutes=25)),
     "no twin, load triples": lambda: _without_twin(_bench(3, _between((8, 20), (9, 60)))),
     "no twin, no SLO to be had": lambda: _without_twin(_bench(2, 4, {"tpot": {"p95": "5ms"}})),
     "no SLO to be had": lambda: _bench(3, _between((8, 20), (20, 60)), EASY | {"itl": {"p99": "8ms"}}),
     "twin 40% high": lambda: _with_twin_off(_bench(8, 40, TPOT), lambda minute: 1.4),
     "twin 60% low": lambda: _with_twin_off(_tuned(_bench(4, 30, TIGHT_ITL, 70)), lambda minute: 0.4),
-    "twin far too high": lambda: _with_twin_off(
-        _bench(8, _between((0, 60), (2, 30), (16, 30), (17, 60))), lambda minute: 3.0
-    ),
     "twin low at first": lambda: _with_twin_off(_bench(4, 30), lambda minute: 0.4 if minute < 15 else 1.0),
     "retry storm": _retry_storm,
     "quota": lambda: _no_pods(Trouble("QuotaExceeded", "the quota is used up")),

@@ -33,7 +33,7 @@ class Rule:
     thresholds: ClassVar[tuple[float, ...]]
     """From the most careful to the least."""
     deployed: ClassVar[float]
-    """The one threshold that attains 95% in most of the reference runs, by `benchmarks.rivals`."""
+    """The one threshold for all traffic: docs/benchmarks/scaling.md says how it was picked."""
 
     def wanted(self, replicas: int) -> int:
         raise NotImplementedError
