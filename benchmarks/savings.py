@@ -18,6 +18,7 @@ import numpy as np
 from phasetune.knobs import Knobs
 from phasetune.lab import traffic
 from phasetune.lab.bench.scenarios import HOUR, Scenario, generated_scenarios, trace_scenario
+from phasetune.lab.bench.trials import Arena
 from phasetune.lab.fleet import EmulatedFleet
 from phasetune.lab.gpus import measured_gpu, smooth_gpu
 from phasetune.lab.pool import DEFAULT_KNOBS
@@ -43,10 +44,9 @@ class Case:
         return EmulatedFleet(self.scenario.load(0), self.scenario.gpu, one_pool(self.knobs, self.replicas), 0, True)
 
     def tightened(self) -> "Case":
-        objectives, case = self.scenario.objectives(self.slo), replace(self, replicas=3)
-        while case.fleet().result(objectives).attainment < 0.95:
-            case = replace(case, replicas=case.replicas + 1)
-        return case
+        arena = Arena(self.scenario, self.scenario.objectives(self.slo), 0, self.scenario.load(0))
+        (replicas,) = arena.fewest(self.knobs)
+        return replace(self, replicas=replicas)
 
 
 def shaped(gpu, rates, lengths=traffic.CHAT, hours=1.0, hits=0.0) -> Scenario:
